@@ -1,0 +1,226 @@
+"""Dims: sizes that carry a name.
+
+A dim's type is its name, and type and value together are all there is to it. `Seq(8)` and
+`Hidden(8)` are equal as ints, so a cache keyed on dims must key on their types too.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from types import GenericAlias
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    Self,
+    SupportsIndex,
+    TypeAlias,
+    TypeVar,
+    final,
+    get_origin,
+)
+
+from shaped.errors import ShapeError
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+Shape: TypeAlias = tuple[int, ...]
+Name: TypeAlias = type[int]
+"""A `Dim` subclass, or `int` for no name."""
+
+
+class Dim(int):
+    """A named size. Subclass it for each name, and call that for a size: `Hidden(128)`."""
+
+    def __new__(cls, size: SupportsIndex, /) -> Self:
+        return super().__new__(cls, as_size(cls.__name__, size))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({int(self)})"
+
+    def __str__(self) -> str:
+        return str(int(self))
+
+    def __dim__(self, same: Self, /) -> Self:
+        """Lets a signature ask for exactly this name, and not for any `int`."""
+        return same
+
+    if TYPE_CHECKING:
+        # typeshed gives `int ** float` as Any, which would erase the type of `x * dim**-0.5`.
+        def __pow__(self, exponent: float, /) -> float: ...  # type: ignore[override]
+
+
+@final
+class One(Dim):
+    """The only dim that stretches in broadcasting. `keepdims` and `unsqueeze` make it."""
+
+    def __new__(cls, size: SupportsIndex = 1, /) -> Self:
+        if as_size("One", size) != 1:
+            raise ShapeError("One", f"its size is always 1, not {size}")
+        return super().__new__(cls, 1)
+
+
+class _CompoundAlias(GenericAlias):
+    """`Prod[A, B]`: an ordinary annotation, which makes a dim of that name when called."""
+
+    def __call__(self, size: int, /) -> int:
+        return as_name(self)(size)
+
+
+class Compound(Dim):
+    """A dim made of two others. Each combination of `parts` is a subclass of its own."""
+
+    parts: ClassVar[tuple[Name, ...]] = ()
+    factors: ClassVar[tuple[int, ...]] = ()
+    """The sizes that were merged, while they are known."""
+
+    if not TYPE_CHECKING:
+
+        def __class_getitem__(cls, parts: tuple[object, ...]) -> GenericAlias:
+            return _CompoundAlias(cls, parts)
+
+    def __reduce__(self) -> tuple[Callable[..., int], tuple[object, ...]]:
+        return _rebuild, (_recipe(type(self)), int(self))
+
+
+class Sum(Compound, Generic[A, B]):
+    """The dim that concatenating an `A` and a `B` gives."""
+
+
+class Prod(Compound, Generic[A, B]):
+    """The dim that merging an `A` and a `B` gives."""
+
+
+def as_size(op: str, size: object) -> int:
+    """`size` as a dim: an int that is not negative, with its name if it has one."""
+    if isinstance(size, Dim):
+        return size
+    if isinstance(size, bool) or not isinstance(size, SupportsIndex):
+        hint = f" Give it a size: {size.__name__}(8)." if isinstance(size, type) else ""
+        raise ShapeError(op, f"a size must be an int, not {size!r}.{hint}")
+    number = operator.index(size)
+    if number < 0:
+        raise ShapeError(op, f"a size cannot be negative: {number}")
+    return number
+
+
+ONE = One()
+
+
+def is_name(value: object) -> bool:
+    """Whether `value` is a name without a size, such as `Batch` or `Prod[Heads, HeadDim]`."""
+    origin = get_origin(value) or value
+    return origin is int or (isinstance(origin, type) and issubclass(origin, Dim))
+
+
+def as_name(annotation: Any) -> Name:
+    """The name that an annotation stands for. Literals and type variables stand for none."""
+    origin = get_origin(annotation)
+    if origin is Literal or not is_name(annotation):
+        return int
+    if origin in (Sum, Prod):
+        return _compound(origin, tuple(map(as_name, annotation.__args__)), ())
+    name: Name = origin or annotation
+    return name
+
+
+def is_named(name: Name) -> bool:
+    """False for `int`, and for a sum or product that has no named part."""
+    parts = parts_of(name)
+    return any(map(is_named, parts)) if parts else name is not int
+
+
+def parts_of(name: Name) -> tuple[Name, ...]:
+    """The names inside a `Sum` or `Prod`; nothing for any other name."""
+    return name.parts if issubclass(name, Compound) else ()
+
+
+def compatible(a: Name, b: Name) -> bool:
+    """Whether two names may stand for one axis. What has no name matches every name."""
+    if a is b or not is_named(a) or not is_named(b):
+        return True
+    if parts_of(a) and parts_of(b) and a.__base__ is b.__base__:
+        return all(map(compatible, parts_of(a), parts_of(b)))
+    return False
+
+
+def has_name(dim: int, name: Name) -> bool:
+    """Whether `dim` is named, and `name` selects it."""
+    return is_named(type(dim)) and is_named(name) and compatible(type(dim), name)
+
+
+def unify(a: int, b: int) -> int | None:
+    """The dim that both stand for, keeping the name; None if they do not match."""
+    if a != b or not compatible(type(a), type(b)):
+        return None
+    return b if is_named(type(b)) and not is_named(type(a)) else a
+
+
+def resized(dim: int, size: int) -> int:
+    """A dim of another size, under the name of `dim`."""
+    name = type(dim)
+    if size == dim:
+        return dim
+    if name is One:
+        return size
+    if parts_of(name):
+        name = _compound(name.__mro__[1], parts_of(name), ())
+    return name(size)
+
+
+def sum_of(a: int, b: int) -> int:
+    """`Sum[A, B]`, sized."""
+    return _compound(Sum, (type(a), type(b)), ())(a + b)
+
+
+def product_of(a: int, b: int) -> int:
+    """`Prod[A, B]`, sized, and remembering the sizes of its factors."""
+    return _compound(Prod, (type(a), type(b)), (int(a), int(b)))(a * b)
+
+
+def factors_of(dim: int) -> Shape:
+    """The dims that were merged into `dim`, if it is a `Prod` that knows their sizes."""
+    if not isinstance(dim, Prod):
+        return ()
+    return tuple(part(size) for part, size in zip(dim.parts, dim.factors, strict=False))
+
+
+def describe(shape: Shape) -> str:
+    """A shape as error messages show it: `(Batch=32, 1)`."""
+    return f"({', '.join(map(describe_dim, shape))}{',' if len(shape) == 1 else ''})"
+
+
+def describe_dim(dim: int) -> str:
+    """A dim as error messages show it: `Batch=32`."""
+    if type(dim) is One:
+        return "One"
+    return f"{type(dim).__name__}={dim}" if is_named(type(dim)) else str(dim)
+
+
+def _make_compound(kind: Name, parts: tuple[Name, ...], factors: tuple[int, ...]) -> Name:
+    title = f"{kind.__name__}[{', '.join(part.__name__ for part in parts)}]"
+    return type(title, (kind,), {"parts": parts, "factors": factors})
+
+
+_compound: Callable[..., Name] = functools.lru_cache(maxsize=4096)(_make_compound)
+
+
+def _recipe(name: Name) -> object:
+    """A picklable description of a name. Compound classes cannot be found by import."""
+    if not (issubclass(name, Compound) and name.parts):
+        return name
+    return name.__base__, tuple(map(_recipe, name.parts)), name.factors
+
+
+def _from_recipe(recipe: Any) -> Name:
+    if isinstance(recipe, type):
+        return recipe
+    kind, parts, factors = recipe
+    return _compound(kind, tuple(map(_from_recipe, parts)), factors)
+
+
+def _rebuild(recipe: object, size: int) -> int:
+    return _from_recipe(recipe)(size)

@@ -1,0 +1,78 @@
+"""`Result`: a value, or the device failure that took its place."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NoReturn, ParamSpec, Self, TypeAlias, TypeVar, final
+
+from shaped.errors import DeviceError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+T_co = TypeVar("T_co", covariant=True)
+E_co = TypeVar("E_co", bound=BaseException, covariant=True)
+
+
+@final
+@dataclass(frozen=True)
+class Ok(Generic[T_co]):
+    """A result that holds a `value`."""
+
+    value: T_co
+
+    def unwrap(self) -> T_co:
+        """The value."""
+        return self.value
+
+    def map(self, function: Callable[[T_co], U], /) -> "Ok[U]":
+        """`Ok(function(value))`."""
+        return Ok(function(self.value))
+
+    def and_then(self, function: "Callable[[T_co], Result[U]]", /) -> "Result[U]":
+        """`function(value)`, for a function that can fail in turn."""
+        return function(self.value)
+
+
+@final
+@dataclass(frozen=True)
+class Err(Generic[E_co]):
+    """A result that holds an `error`."""
+
+    error: E_co
+
+    def unwrap(self) -> NoReturn:
+        """Raise the error."""
+        raise self.error
+
+    def map(self, function: Callable[..., object], /) -> Self:
+        """This same error; `function` is not called."""
+        return self
+
+    def and_then(self, function: Callable[..., object], /) -> Self:
+        """This same error; `function` is not called."""
+        return self
+
+
+Result: TypeAlias = Ok[T] | Err[DeviceError]
+
+
+def attempt(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Result[T]:
+    """Call `function`, and return a device failure instead of raising it."""
+    try:
+        return Ok(function(*args, **kwargs))
+    except DeviceError as error:
+        # The traceback's frames hold tensors, which would keep a full device full.
+        return Err(error.with_traceback(None))
+
+
+def twin(function: Callable[P, T], /) -> Callable[P, Result[T]]:
+    """The `try_` form of `function`."""
+
+    @functools.wraps(function)
+    def attempted(*args: P.args, **kwargs: P.kwargs) -> Result[T]:
+        return attempt(function, *args, **kwargs)
+
+    attempted.__name__ = attempted.__qualname__ = f"try_{function.__name__}"
+    attempted.__doc__ = f"`{function.__name__}`, returning a device failure as an `Err`."
+    return attempted

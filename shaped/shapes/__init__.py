@@ -1,0 +1,1 @@
+"""Pure shape rules: from the operands' dims to the result's dims, or a `ShapeError`."""

@@ -1,0 +1,97 @@
+"""Finding axes by index or by name, and checking shapes that users write."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import SupportsIndex, TypeAlias
+
+from shaped import dims
+from shaped.dims import ONE, Dim, Shape, describe, describe_dim
+from shaped.errors import OutOfRange, ShapeError
+
+Axis: TypeAlias = int | type[int]
+"""An axis, by index or by name."""
+
+MAX_RANK = 6
+MAX_ELEMENTS = 2**59  # The size in bytes of any tensor then fits an i64.
+
+
+def as_shape(op: str, shape: object) -> Shape:
+    """A tuple of dims, from what a user passed as one."""
+    if not isinstance(shape, tuple | list):
+        raise ShapeError(op, f"a shape is a tuple of sizes, such as (8,), not {shape!r}")
+    return tuple(dims.as_size(op, size) for size in shape)
+
+
+def check_limits(op: str, shape: Shape) -> None:
+    """Raise if no tensor can have this shape."""
+    if len(shape) > MAX_RANK:
+        raise ShapeError(op, f"rank {len(shape)} is over the limit of {MAX_RANK}", shape)
+    if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+        raise ShapeError(op, f"{describe(shape)} has more than 2**59 elements", shape)
+
+
+def find(op: str, shape: Shape, axis: object) -> int:
+    """The position of `axis` in `shape`."""
+    if dims.is_name(axis):
+        return _find_name(op, shape, dims.as_name(axis))
+    if isinstance(axis, Dim):
+        name = type(axis).__name__
+        raise ShapeError(op, f"{axis!r} is a size. To select that axis, pass {name}.", shape)
+    if isinstance(axis, bool) or not isinstance(axis, SupportsIndex):
+        raise ShapeError(op, f"an axis is an index or a dim name, not {axis!r}", shape)
+    index = operator.index(axis)
+    if not -len(shape) <= index < len(shape):
+        raise ShapeError(op, f"axis {index} is out of range for {describe(shape)}", shape)
+    return index % len(shape)
+
+
+def _find_name(op: str, shape: Shape, name: dims.Name) -> int:
+    found = [i for i, dim in enumerate(shape) if dims.has_name(dim, name)]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        problem = f"has more than one axis named {name.__name__}. Give the axis by index."
+    elif all(dims.is_named(type(dim)) for dim in shape):
+        problem = f"has no axis named {name.__name__}"
+    else:
+        problem = f"has no axis named {name.__name__}. Name its axes with named."
+    raise ShapeError(op, f"{describe(shape)} {problem}", shape)
+
+
+def find_all(op: str, shape: Shape, axes: Sequence[object]) -> tuple[int, ...]:
+    """The positions of several axes, none of which may be given twice."""
+    found = tuple(find(op, shape, axis) for axis in axes)
+    for position in found:
+        if found.count(position) > 1:
+            raise ShapeError(op, f"axis {position} of {describe(shape)} is given twice", shape)
+    return found
+
+
+def find_gap(op: str, shape: Shape, axis: object) -> int:
+    """Where a new axis goes. It is counted in the result, as a list's negative index is."""
+    if type(axis) is not int or not -len(shape) - 1 <= axis <= len(shape):
+        span = f"from {-len(shape) - 1} to {len(shape)}"
+        raise ShapeError(op, f"a new axis of {describe(shape)} goes {span}, not at {axis!r}", shape)
+    return axis % (len(shape) + 1)
+
+
+def position(op: str, shape: Shape, axis: int, index: int) -> int:
+    """`index` along an axis, with a negative one counted from the end."""
+    size = shape[axis]
+    if not -size <= index < size:
+        where = f"axis {axis} ({describe_dim(size)}) of {describe(shape)}"
+        raise OutOfRange(op, f"index {index} is out of range for {where}", shape)
+    return index % size
+
+
+def replaced(shape: Shape, axis: int, *new: int) -> Shape:
+    """`shape` with one axis replaced by any number of dims."""
+    return (*shape[:axis], *new, *shape[axis + 1 :])
+
+
+def reduced(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
+    """`shape` after a reduction over `axes`."""
+    if keepdims:
+        return tuple(ONE if i in axes else dim for i, dim in enumerate(shape))
+    return tuple(dim for i, dim in enumerate(shape) if i not in axes)
