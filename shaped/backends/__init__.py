@@ -1,0 +1,1 @@
+"""Backends run primitives on buffers. They never see tensors or tapes."""

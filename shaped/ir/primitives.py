@@ -1,0 +1,187 @@
+"""The primitives: all the work that a backend can be asked for.
+
+A primitive is a hashable description, complete but for its buffers and Python numbers. Its kernel
+is called with the input buffers, then the output buffers, in the order of the fields here.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shaped.dtypes import Dtype
+from shaped.ir import scalar
+from shaped.ir.expr import Expr
+from shaped.ir.layout import Layout, Loop, Sizes, Strides, coalesce
+
+
+class Primitive:
+    """A unit of work on buffers."""
+
+    def decompose(self) -> "Program | None":
+        """The same work in simpler primitives, for a backend with no kernel of its own for it."""
+        return None
+
+
+@dataclass(frozen=True)
+class Map(Primitive):
+    """Evaluate scalar expressions at every point of `sizes`.
+
+    This one primitive is every pointwise op, reduction, copy and random fill, and every row
+    kernel such as softmax: a fold inside an expression reduces over the `folded` axes, and its
+    value can be used again at each point of the row.
+
+    Each layout has the rank of `sizes`, with size 1 and stride 0 where it does not vary. An output
+    of size 1 on all folded axes is written once for each row. With no folded axes, an output may
+    share its buffer and layout with an input.
+    """
+
+    sizes: Sizes
+    results: tuple[Expr, ...]
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    folded: tuple[int, ...] = ()
+    counters: tuple[Strides, ...] = ()
+    numbers: tuple[Dtype, ...] = ()
+    """`f64` or `i64`, for each Python number that the kernel is passed."""
+    name: str = field(default="map", compare=False)
+
+    @property
+    def row_length(self) -> int:
+        """How many points a fold reduces."""
+        return math.prod(self.sizes[axis] for axis in self.folded)
+
+    def loops(self) -> tuple[list[Loop], list[Loop]]:
+        """The fewest loops over the kept axes and over the folded ones, each outermost first.
+
+        Steps are given for the inputs, then the outputs, then the counters. Axes are ordered by
+        the strides of the largest operands, so the innermost loop walks memory most closely.
+        """
+        layouts = (*self.inputs, *self.outputs)
+        operands = [*(layout.strides for layout in layouts), *self.counters]
+        # Outputs come first, so that they win a tie: a scattered store costs more than a load.
+        leader = max(reversed(layouts), key=lambda x: sum(map(bool, x.strides))).strides
+        order = sorted(range(len(self.sizes)), key=lambda axis: -abs(leader[axis]))
+
+        def nest(axes: list[int]) -> list[Loop]:
+            picked = [tuple(strides[axis] for axis in axes) for strides in operands]
+            return coalesce([self.sizes[axis] for axis in axes], picked)
+
+        kept = [axis for axis in order if axis not in self.folded]
+        return nest(kept), nest([axis for axis in order if axis in self.folded])
+
+
+def copy(source: Layout, target: Layout) -> Map:
+    """Copy between two layouts of the same rank, converting the dtype if they differ in it."""
+    value = scalar.element(0, source.dtype).astype(target.dtype)
+    return Map(target.sizes, (value.expr,), (source,), (target,), name="copy")
+
+
+def zero(target: Layout) -> Map:
+    """Fill `target` with zeros."""
+    value = scalar.constant(0, scalar.element(0, target.dtype).dtype)
+    return Map(target.sizes, (value.expr,), (), (target,), name="zero")
+
+
+@dataclass(frozen=True)
+class Matmul(Primitive):
+    """`out = a @ b + bias`, for each index of the leading axes. Half types accumulate in f32.
+
+    All layouts have one rank and the same leading sizes, with stride 0 where an operand is shared.
+    `bias` has the sizes of `out`, whose last axis has stride 1.
+    """
+
+    a: Layout
+    b: Layout
+    bias: Layout | None
+    out: Layout
+
+    def decompose(self) -> "Program":
+        """A fold of products. It is slow, but serves the integer types, which BLAS does not."""
+        *batch, m, n, k = range(len(self.out.sizes) + 1)
+        inputs = [self.a.spread((*batch, m, k), k + 1), self.b.spread((*batch, k, n), k + 1)]
+        dtype = self.out.dtype
+        total = scalar.fold_sum(scalar.element(0, dtype) * scalar.element(1, dtype))
+        if self.bias is not None:
+            inputs.append(self.bias.spread(range(k), k + 1))
+            total += scalar.element(2, dtype)
+        sizes, out = (*self.out.sizes, self.a.sizes[-1]), self.out.spread(range(k), k + 1)
+        product = Map(sizes, (total.expr,), tuple(inputs), (out,), (k,), name="matmul")
+        return Program((Step(product, tuple(map(Ref, range(len(inputs) + 1)))),))
+
+
+@dataclass(frozen=True)
+class Scan(Primitive):
+    """Running sums along the last axis. An exclusive scan leaves out each element's own value."""
+
+    source: Layout
+    out: Layout
+    exclusive: bool
+    reverse: bool
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """`out[p] = source[*p, index[p]]`, at each point `p` of `out`.
+
+    `source` has one more axis than `out`, the indexed one. It and `index` have stride 0 along the
+    axes that they do not depend on. An index out of range is a `BadIndex`, and is never followed.
+    """
+
+    source: Layout
+    index: Layout
+    out: Layout
+    name: str = field(default="gather", compare=False)
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """`target[*p, index[p]] += values[p]`, at each point `p`: the transpose of `Gather`.
+
+    It adds to what `target` holds, which has the compute type of `values`: `f32` or `f64`. Indices
+    are checked as `Gather` checks them.
+    """
+
+    values: Layout
+    index: Layout
+    target: Layout
+    name: str = field(default="scatter", compare=False)
+
+
+SCRATCH = -1
+"""The slot of a program's scratch memory."""
+
+
+class Ref(NamedTuple):
+    """A place in one of a program's buffers, `offset` bytes from its start."""
+
+    slot: int
+    offset: int = 0
+
+
+class Step(NamedTuple):
+    """A primitive, with where its buffers are and which of the program's numbers it is passed."""
+
+    primitive: Primitive
+    buffers: tuple[Ref, ...]
+    numbers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Program(Primitive):
+    """Steps that run in order, over the call's buffers and `scratch` bytes of their own.
+
+    If `independent`, no step touches what another writes, so a backend may batch them.
+    """
+
+    steps: tuple[Step, ...]
+    scratch: int = 0
+    independent: bool = False
+
+
+ALIGNMENT = 64
+"""What scratch offsets and CPU buffers are multiples of: a cache line, and the widest vector."""
+
+
+def aligned(nbytes: int) -> int:
+    """`nbytes`, rounded up to `ALIGNMENT`."""
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
