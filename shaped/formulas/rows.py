@@ -1,0 +1,90 @@
+"""Formulas over a row: the elements along the folded axes."""
+
+import math
+
+from shaped import dtypes
+from shaped.formulas.formula import held, pointwise
+from shaped.ir import scalar as s
+from shaped.ir.scalar import Scalar, exp, fold_max, fold_min, fold_sum, log, where
+
+_NO_INDEX = dtypes.integer_range(dtypes.i64)[-1]
+
+
+def mean(x: Scalar) -> Scalar:
+    """The row's average."""
+    return fold_sum(x) / s.row_length(x.dtype)
+
+
+def var(x: Scalar, correction: Scalar) -> Scalar:
+    """The row's variance, in two passes, since a sum of squares cancels when the mean is large."""
+    return fold_sum((x - mean(x)) ** 2) / s.maximum(s.row_length(x.dtype) - correction, 0)
+
+
+@pointwise(derivative=lambda x, y: where(y == 0, 0, 0.5 / y))
+def root(x: Scalar) -> Scalar:
+    """The square root of a sum of squares. At 0, where it has a kink, its gradient is 0."""
+    return s.sqrt(x)
+
+
+def std(x: Scalar, correction: Scalar) -> Scalar:
+    """The row's standard deviation."""
+    return root(var(x, correction))
+
+
+def logsumexp(x: Scalar) -> Scalar:
+    """log(Σ e^x), shifted by the largest element, which the result does not depend on."""
+    peak = held(fold_max(x))
+    shift = where(abs(peak) == math.inf, 0, peak)
+    return shift + log(fold_sum(exp(x - shift)))
+
+
+def centred(x: Scalar) -> Scalar:
+    """x less the row's largest element, for a formula that no shift of the row changes."""
+    return x - held(fold_max(x))
+
+
+def softmax(x: Scalar) -> Scalar:
+    """e^x / Σ e^x."""
+    e = exp(centred(x))
+    return e * (1 / fold_sum(e))
+
+
+def softmax_pullback(g: Scalar, x: Scalar, y: Scalar) -> tuple[Scalar]:
+    """The gradient of softmax, which needs no second exponential."""
+    return (y * (g - fold_sum(g * y)),)
+
+
+def log_softmax(x: Scalar) -> Scalar:
+    """x - log(Σ e^x)."""
+    z = centred(x)
+    return z - log(fold_sum(exp(z)))
+
+
+def log_softmax_pullback(g: Scalar, x: Scalar, y: Scalar) -> tuple[Scalar]:
+    """The gradient of log_softmax."""
+    return (g - exp(y) * fold_sum(g),)
+
+
+def _first(x: Scalar, best: Scalar) -> Scalar:
+    """The position of the first element that equals `best`, or of the first NaN."""
+    return fold_min(where((x == best) | s.isnan(x), s.counter(), _NO_INDEX))
+
+
+def argmax(x: Scalar) -> Scalar:
+    """The position of the row's first largest element."""
+    return _first(x, fold_max(x))
+
+
+def argmin(x: Scalar) -> Scalar:
+    """The position of the row's first smallest element."""
+    return _first(x, fold_min(x))
+
+
+def any_of(x: Scalar) -> Scalar:
+    """Whether some element is true."""
+    return fold_max(x.astype(dtypes.u8)) != 0
+
+
+def all_of(x: Scalar) -> Scalar:
+    """Whether every element is true."""
+    return ~any_of(~x)
