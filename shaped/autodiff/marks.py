@@ -1,0 +1,50 @@
+"""Marks: the parameters that a value depends on without a tape having seen it.
+
+Such a parameter's gradient would be partial, so an optimizer refuses it. Every op in inference
+joins its operands' marks, so a set of them is a bitmask.
+"""
+
+import itertools
+from typing import final
+
+_fresh_bits = itertools.count()
+_free_bits: list[int] = []
+
+
+class Marks:
+    """A set of parameters."""
+
+    __slots__ = ("mask", "parts")
+
+    def __init__(self, mask: int, parts: tuple["Marks", ...]) -> None:
+        self.mask = mask
+        # Keeps each parameter's `Mark` alive, so that no other is given a bit that is set here.
+        self.parts = parts
+
+    def __contains__(self, mark: "Mark") -> bool:
+        return bool(self.mask & mark.mask)
+
+
+@final
+class Mark(Marks):
+    """The set of one parameter. It also stands for that parameter, without keeping it alive."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        try:
+            bit = _free_bits.pop()
+        except IndexError:
+            bit = next(_fresh_bits)
+        super().__init__(1 << bit, ())
+
+    def __del__(self, free: list[int] = _free_bits) -> None:
+        free.append(self.mask.bit_length() - 1)
+
+
+def join(a: Marks | None, b: Marks | None) -> Marks | None:
+    """The union. A new set is made only when it is larger than both, so a loop does not leak."""
+    if a is None or b is None:
+        return a or b
+    mask = a.mask | b.mask
+    return a if mask == a.mask else b if mask == b.mask else Marks(mask, (a, b))

@@ -1,0 +1,103 @@
+"""The graph of recorded ops, and reverse accumulation over it."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from shaped.autodiff.marks import Mark, Marks
+from shaped.errors import TapeError
+
+G = TypeVar("G")
+
+_clock = itertools.count()
+
+
+class Node:
+    """A traced value's place on the tape. A plain `Node` is one whose tape is already spent."""
+
+    __slots__ = ("marks", "parents", "spent", "time")
+
+    def __init__(self, parents: Sequence["Node"], marks: Marks | None, spent: bool = False) -> None:
+        self.parents = parents
+        self.marks = marks
+        self.spent = spent
+        self.time = next(_clock)
+
+    def pull(self, gradient: Any, trace: bool) -> Sequence[Any]:
+        """The gradient of each parent, from this value's. With `trace`, they are traced too."""
+        return [gradient for _ in self.parents]
+
+    def spend(self) -> None:
+        """Let go of all that was kept for `pull`."""
+        self.parents = ()
+        self.spent = True
+
+
+class Source(Node):
+    """A value whose gradient is wanted: a parameter, or a tensor that `trace()` was called on."""
+
+    __slots__ = ("stale", "subject")
+
+    def __init__(
+        self, subject: object, parents: Sequence[Node] = (), marks: Marks | None = None
+    ) -> None:
+        super().__init__(parents, marks)
+        self.subject = subject
+        """The parameter's `Mark`, or the tensor."""
+        self.stale = False
+        """Whether the parameter has since been given another value."""
+
+    @property
+    def key(self) -> object:
+        """What its gradient is filed under. All values of one parameter share a key."""
+        return self.subject if isinstance(self.subject, Mark) else self
+
+    def spend(self) -> None:
+        """A source with no past has nothing to free, and can be used again."""
+        if self.parents:
+            super().spend()
+
+
+History: TypeAlias = Node | Marks | None
+"""What a value remembers: its place on a tape, the parameters it used off the tape, or nothing."""
+
+
+def reverse(
+    root: Node, seed: G, add: Callable[[G, G], G], *, keep: bool, trace: bool
+) -> dict[Source, G]:
+    """The gradient of `root` in each source that it reaches."""
+    pending = {root: seed}
+    found: dict[Source, G] = {}
+    for node in _ancestry(root):
+        gradient = pending.pop(node)
+        if isinstance(node, Source):
+            found[node] = gradient
+        if node.parents:
+            for parent, share in zip(node.parents, node.pull(gradient, trace), strict=True):
+                pending[parent] = add(pending[parent], share) if parent in pending else share
+            if not keep:
+                node.spend()
+    return found
+
+
+def _ancestry(root: Node) -> list[Node]:
+    """Every node that `root` reaches, latest first. It raises before anything has been freed."""
+    seen, stack = {root}, [root]
+    while stack:
+        node = stack.pop()
+        if node.spent:
+            raise TapeError(
+                "backward: the tape was already spent by an earlier backward. Pass keep=True to "
+                "that call, or detach() what is carried over from it."
+            )
+        if isinstance(node, Source) and node.stale:
+            raise TapeError(
+                "backward: a parameter has changed since the loss was computed from it. Compute "
+                "the loss again, or detach() what is carried over from before the change."
+            )
+        for parent in node.parents:
+            if parent not in seen:
+                seen.add(parent)
+                stack.append(parent)
+    return sorted(seen, key=operator.attrgetter("time"), reverse=True)

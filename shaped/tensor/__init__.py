@@ -1,0 +1,1 @@
+"""`Tensor` and `Device`, the ops on them, and the one dispatch point that runs every op."""

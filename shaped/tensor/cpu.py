@@ -1,0 +1,72 @@
+"""The `Cpu` device."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import final
+
+from shaped.backends.numpy import NumpyBackend
+from shaped.tensor.device import Device
+from shaped.tensor.spec import Place
+
+
+@final
+class Cpu(Device["Cpu"]):
+    """The host's processor. By default it runs vector kernels that are built as they are needed.
+
+    `native=False` is plain NumPy instead: the readable reference. `threads` defaults to every
+    core that the process may use, and `memory_limit` caps this instance's tensors, in bytes.
+
+    Tensors of all instances mix. Such an op runs on the first operand's that is not plain `Cpu()`.
+    """
+
+    _settings: tuple[bool, int | None, int | None]
+
+    def __new__(
+        cls, *, native: bool = True, threads: int | None = None, memory_limit: int | None = None
+    ) -> "Cpu":
+        for name, value, least in (("threads", threads, 1), ("memory_limit", memory_limit, 0)):
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise ValueError(f"Cpu: {name} must be an int of at least {least}, not {value!r}")
+        # A limit is a budget of its own. Without one, equal settings share plans and memory.
+        return (_shared if memory_limit is None else _create)(bool(native), threads, memory_limit)
+
+    def __init__(
+        self, *, native: bool = True, threads: int | None = None, memory_limit: int | None = None
+    ) -> None:
+        """`__new__` has done it all, since it may return an instance that is already in use."""
+
+    def _joined(self, other: Place) -> Place | None:
+        if not isinstance(other, Cpu):
+            return None
+        return other if self._settings == _DEFAULTS else self
+
+    def _changed_settings(self) -> dict[str, int | None]:
+        settings = zip(
+            ("native", "threads", "memory_limit"), self._settings, _DEFAULTS, strict=True
+        )
+        return {name: value for name, value, default in settings if value != default}
+
+    def __repr__(self) -> str:
+        return f"Cpu({', '.join(f'{k}={v}' for k, v in self._changed_settings().items())})"
+
+    def __reduce__(self) -> tuple[Callable[..., "Cpu"], tuple[()]]:
+        return functools.partial(Cpu, **self._changed_settings()), ()  # type: ignore[arg-type]
+
+
+_DEFAULTS = (True, None, None)
+
+
+def _create(native: bool, threads: int | None, memory_limit: int | None) -> Cpu:
+    device = object.__new__(Cpu)
+    device._settings = native, threads, memory_limit
+    backend = NumpyBackend(memory_limit)
+    Device.__init__(device, backend)
+    return device
+
+
+_shared = functools.cache(_create)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

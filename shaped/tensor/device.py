@@ -1,0 +1,49 @@
+"""`Device`: where tensors live, and what makes them."""
+
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from shaped.result import Result, attempt
+from shaped.tensor import arrays, dlpack
+from shaped.tensor.methods import DeviceMethods
+from shaped.tensor.value import Value
+
+D = TypeVar("D", default=Any)
+
+
+class Device(DeviceMethods[D], Generic[D]):
+    """A backend, as users see it. A device is generic in itself: `class Cpu(Device["Cpu"])`."""
+
+    @property
+    def memory_in_use(self) -> int:
+        """The bytes that this device's live tensors hold."""
+        return self.backend.pool.in_use
+
+    def release_memory(self) -> None:
+        """Give back the memory that is being kept for reuse."""
+        self.backend.pool.release()
+
+    def synchronize(self) -> None:
+        """Wait for all queued work, and raise any fault that it met."""
+        self.backend.synchronize()
+
+    def try_synchronize(self) -> Result[None]:
+        """`synchronize`, returning a device failure as an `Err`."""
+        return attempt(self.synchronize)
+
+    def _dlpack_device(self) -> tuple[int, int]:
+        """Where `_dlpack` puts its data."""
+        return dlpack.CPU
+
+    def _dlpack(
+        self, x: Value, stream: object, max_version: tuple[int, int] | None, copy: bool
+    ) -> object:
+        """A DLPack capsule of a tensor on this device."""
+        return dlpack.to_capsule(arrays.numpy(x) if copy else arrays.shared(x), max_version)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def __deepcopy__(self, memo: object) -> "Device[D]":
+        return self

@@ -1,0 +1,154 @@
+"""`Gradients`: what `backward` returns."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from shaped.autodiff.marks import Mark, Marks, join
+from shaped.autodiff.tape import Source
+from shaped.dims import describe
+from shaped.dtypes import DType, Dtype, f32, f64
+from shaped.errors import TapeError
+from shaped.formulas import rows
+from shaped.ir.scalar import element, fold_sum, minimum
+from shaped.result import attempt
+from shaped.tensor.dispatch import apply
+from shaped.tensor.lifting import Pointwise, unary
+from shaped.tensor.ops import arithmetic, conversion, views
+from shaped.tensor.plan import Plan, Specs, operation
+from shaped.tensor.sweep import Sweep, elements, per_point, per_row, suffix
+from shaped.tensor.value import Value, spec_of
+
+if TYPE_CHECKING:
+    from shaped.result import Result
+    from shaped.tensor.tensor import Tensor
+
+S = TypeVar("S", bound=tuple[Any, ...])
+E = TypeVar("E", bound=DType)
+D = TypeVar("D")
+
+
+class Gradients:
+    """The gradients of one loss, for each traced parameter and each tensor given to `trace()`."""
+
+    __slots__ = ("_marks", "_sources", "_values")
+
+    def __init__(
+        self, values: dict[object, Value], sources: Sequence[Source], marks: Marks | None
+    ) -> None:
+        self._values = values
+        self._sources = sources
+        self._marks = marks
+
+    def __getitem__(self, x: "Tensor[S, E, D]", /) -> "Tensor[S, E, D]":
+        """The gradient of `x`: a parameter, or the tensor that `trace()` took or returned."""
+        spec = spec_of("grads[x]", x)
+        found = [self._values[key] for key in self._keys(x)]
+        if not found:
+            raise TapeError(
+                f"grads[x]: there is no gradient for this tensor {describe(spec.shape)}. It was "
+                "not traced, or the loss does not depend on it."
+            )
+        gradient = conversion.to(functools.reduce(accumulate, found), spec.device)
+        return views.regrouped(gradient, spec.shape)  # type: ignore[return-value]
+
+    def __contains__(self, x: object, /) -> bool:
+        return isinstance(x, Value) and bool(self._keys(x))
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def _keys(self, x: Value) -> list[object]:
+        source = x._source
+        if source is not None and source.key in self._values:
+            return [source.key]
+        return [key for key in self._values if isinstance(key, Source) and key.subject is x]
+
+    def __add__(self, other: "Gradients", /) -> "Gradients":
+        """The gradients of the sum of two losses."""
+        if not isinstance(other, Gradients):
+            return NotImplemented
+        values = dict(self._values)
+        for key, gradient in other._values.items():
+            values[key] = accumulate(values[key], gradient) if key in values else gradient
+        sources = tuple(dict.fromkeys((*self._sources, *other._sources)))
+        return Gradients(values, sources, join(self._marks, other._marks))
+
+    def __radd__(self, zero: int, /) -> "Gradients":
+        """So that the built-in `sum` adds up gradients."""
+        return self if zero == 0 else NotImplemented
+
+    def __mul__(self, factor: float, /) -> "Gradients":
+        return self._each(lambda gradient: arithmetic.mul(gradient, factor))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float, /) -> "Gradients":
+        return self._each(lambda gradient: arithmetic.div(gradient, divisor))
+
+    def norm(self) -> "Tensor[tuple[()]]":
+        """The Euclidean norm of all the gradients together, in f32, or f64 if any of them is."""
+        gradients = list(self._values.values())
+        dtype = f64 if any(g._spec.dtype is f64 for g in gradients) else f32
+        device = gradients[0]._spec.device
+        squares = [conversion.to(apply(_sum_of_squares(dtype), (g,)), device) for g in gradients]
+        return _root(functools.reduce(accumulate, squares))  # type: ignore[return-value]
+
+    def clip_norm(self, limit: float, /) -> "Gradients":
+        """The gradients, scaled down together if their `norm` is over `limit`."""
+        if not limit >= 0:
+            raise ValueError(f"clip_norm: the limit cannot be {limit}")
+        factor = _clipping(self.norm(), limit)
+        return self._each(lambda g: apply(_scale(), (g, conversion.to(factor, g._spec.device))))
+
+    def try_clip_norm(self, limit: float, /) -> "Result[Gradients]":
+        """`clip_norm`, returning a device failure as an `Err`."""
+        return attempt(self.clip_norm, limit)
+
+    def _each(self, change: Callable[[Value], Value]) -> "Gradients":
+        values = {key: change(gradient) for key, gradient in self._values.items()}
+        return Gradients(values, self._sources, self._marks)
+
+    def _stale(self) -> set[object]:
+        """The marks of the parameters that have changed since."""
+        return {source.subject for source in self._sources if source.stale}
+
+    def _is_partial(self, mark: Mark) -> bool:
+        """Whether this parameter also reached the loss off the tape."""
+        return self._marks is not None and mark in self._marks
+
+    def __repr__(self) -> str:
+        return f"<Gradients of {len(self)} tensors>"
+
+
+def accumulate(a: Value, b: Value) -> Value:
+    """a + b, for two gradients of one tensor. It goes by position, whatever their dim names."""
+    return apply(_accumulate(), (a, b))
+
+
+@operation
+def _accumulate(specs: Specs) -> Plan:
+    (a, b), shape = elements(specs), specs[0].shape
+    every = suffix(shape, shape)
+    return Sweep("add", shape, (every, every), (per_point(a + b, specs[0].dtype, shape),)).plan(
+        specs
+    )
+
+
+@operation
+def _sum_of_squares(specs: Specs, dtype: Dtype) -> Plan:
+    (x,) = specs
+    every = suffix(x.shape, x.shape)
+    total = per_row(fold_sum(element(0, x.dtype) ** 2), dtype, x.shape, every, keepdims=False)
+    return Sweep("norm", x.shape, (every,), (total,), every).plan(specs)
+
+
+@operation
+def _scale(specs: Specs) -> Plan:
+    (x, factor), shape = elements(specs), specs[0].shape
+    out = per_point(x * factor.astype(x.dtype), specs[0].dtype, shape)
+    return Sweep("clip_norm", shape, (suffix(shape, shape), ()), (out,)).plan(specs)
+
+
+_root = unary(rows.root)
+_clipping = Pointwise(lambda norm, limit: minimum(limit / (norm + 1e-6), 1), name="clip_norm")

@@ -1,0 +1,120 @@
+"""Constructors. Each is a method of `Device`."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from shaped import dims, dtypes
+from shaped.dtypes import Dtype, Floating, Number, f32, f64, i64
+from shaped.formulas import random
+from shaped.ir.layout import dense_strides
+from shaped.ir.scalar import Scalar, counter, number
+from shaped.shapes.axes import as_shape
+from shaped.tensor import generator
+from shaped.tensor.dispatch import apply
+from shaped.tensor.lifting import as_number, passed_as
+from shaped.tensor.plan import Plan, Specs, operation
+from shaped.tensor.spec import Place
+from shaped.tensor.sweep import Sweep, per_point
+from shaped.tensor.value import Value
+
+
+def zeros(device: Place, /, shape: Sequence[int], dtype: Dtype = f32) -> Value:
+    """A tensor of zeros."""
+    return _filled("zeros", device, shape, 0, dtype)
+
+
+def ones(device: Place, /, shape: Sequence[int], dtype: Dtype = f32) -> Value:
+    """A tensor of ones."""
+    return _filled("ones", device, shape, 1, dtype)
+
+
+def full(device: Place, /, shape: Sequence[int], value: float, dtype: Dtype = f32) -> Value:
+    """A tensor with `value` everywhere."""
+    return _filled("full", device, shape, value, dtype)
+
+
+def _filled(op: str, device: Place, shape: Sequence[int], value: float, dtype: Dtype) -> Value:
+    passed = as_number(op, value, dtypes.validate(op, dtype))
+    return apply(_full(op, device, dtype, *as_shape(op, shape)), (), (passed,))
+
+
+def arange(device: Place, /, size: int, dtype: Dtype = i64) -> Value:
+    """0, 1, ..., size - 1, along an axis that has the name of `size`."""
+    return apply(_arange(device, dtype, size), ())
+
+
+def uniform(
+    device: Place,
+    /,
+    shape: Sequence[int],
+    dtype: Dtype = f32,
+    *,
+    low: float = 0.0,
+    high: float = 1.0,
+) -> Value:
+    """Random numbers, uniform in [low, high)."""
+    shape, dtype = as_shape("uniform", shape), _floating("uniform", dtype)
+    if not -math.inf < low <= high < math.inf:
+        raise ValueError(f"uniform: needs finite bounds with low <= high, not {low} and {high}")
+    last = np.nextafter(dtype.type(high), dtype.type(low))
+    numbers = generator.draw(math.prod(shape)), float(low), float(high), float(last)
+    return apply(_random(random.uniform, 3, device, dtype, *shape), (), numbers)
+
+
+def normal(
+    device: Place,
+    /,
+    shape: Sequence[int],
+    dtype: Dtype = f32,
+    *,
+    mean: float = 0.0,
+    std: float = 1.0,
+) -> Value:
+    """Random numbers, normally distributed."""
+    shape, dtype = as_shape("normal", shape), _floating("normal", dtype)
+    if not std >= 0:
+        raise ValueError(f"normal: std cannot be {std}")
+    numbers = generator.draw(math.prod(shape)), float(mean), float(std)
+    return apply(_random(random.normal, 2, device, dtype, *shape), (), numbers)
+
+
+def _floating(op: str, dtype: Dtype) -> Dtype:
+    dtypes.require(op, dtypes.validate(op, dtype), Floating, "dtype")
+    return dtype
+
+
+@operation
+def _full(specs: Specs, op: str, device: Place, dtype: Dtype, *shape: int) -> Plan:
+    out = per_point(number(0, dtype), dtype, shape)
+    return Sweep(op, shape, (), (out,), numbers=(passed_as(dtype),)).plan((), device)
+
+
+@operation
+def _arange(specs: Specs, device: Place, dtype: Dtype, size: int) -> Plan:
+    shape = (dims.as_size("arange", size),)
+    dtypes.require("arange", dtypes.validate("arange", dtype), Number, "dtype")
+    as_number("arange", max(size - 1, 0), dtype)
+    out = per_point(counter(), dtype, shape)
+    return Sweep("arange", shape, (), (out,), counters=((1,),)).plan((), device)
+
+
+@operation
+def _random(
+    specs: Specs,
+    formula: Callable[..., Scalar],
+    count: int,
+    device: Place,
+    dtype: Dtype,
+    *shape: int,
+) -> Plan:
+    value = formula(number(0, i64), *(number(1 + i, dtype) for i in range(count)))
+    return Sweep(
+        formula.__name__,
+        shape,
+        places=(),
+        outputs=(per_point(value, dtype, shape),),
+        counters=(dense_strides(shape),),
+        numbers=(i64, *[f64] * count),
+    ).plan((), device)

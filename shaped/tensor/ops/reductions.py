@@ -1,0 +1,141 @@
+"""Reductions over some axes, or over all when none is given."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from shaped import dtypes
+from shaped.dims import Shape, describe
+from shaped.dtypes import Dtype, Floating, Number, bool_, f64
+from shaped.errors import ShapeError
+from shaped.formulas import rows
+from shaped.ir import scalar
+from shaped.ir.layout import Strides, dense_strides
+from shaped.ir.scalar import Scalar
+from shaped.shapes.axes import Axis, find_all
+from shaped.tensor.dispatch import apply
+from shaped.tensor.lifting import as_number, stored_as
+from shaped.tensor.plan import Plan, Specs, operation
+from shaped.tensor.sweep import Sweep, per_row, suffix
+from shaped.tensor.value import Value
+
+Axes: TypeAlias = Axis | tuple[Axis, ...] | None
+
+
+class Reduction(NamedTuple):
+    """A row formula that gives one number for each row."""
+
+    name: str
+    formula: Callable[..., Scalar]
+    family: Dtype
+    numbers: int = 0
+    chooses: bool = False
+    """Whether it picks one of the elements, so that an empty row has no answer."""
+
+    def __call__(
+        self, x: Value, axis: Axes, more: tuple[Axis, ...], keepdims: bool, *numbers: float
+    ) -> Value:
+        """Reduce `x`."""
+        if isinstance(axis, tuple | list):
+            if not axis:
+                raise ShapeError(self.name, "no axis is given. To reduce all, pass none at all.")
+            more = (*axis, *more)
+        elif axis is not None or more:
+            more = (axis, *more)  # type: ignore[arg-type]
+        return apply(_reduce(self, keepdims, *more), (x,), numbers)
+
+
+@operation
+def _reduce(specs: Specs, reduction: Reduction, keepdims: bool, *axes: Axis) -> Plan:
+    (x,), name = specs, reduction.name
+    dtypes.require(name, x.dtype, reduction.family)
+    folded = tuple(sorted(find_all(name, x.shape, axes or range(len(x.shape)))))
+    if reduction.chooses and 0 in (x.shape[axis] for axis in folded):
+        raise ShapeError(name, f"an empty axis of {describe(x.shape)} has none to choose", x.shape)
+    numbers = [scalar.number(i, x.dtype) for i in range(reduction.numbers)]
+    value = reduction.formula(scalar.element(0, x.dtype), *numbers)
+    return Sweep(
+        name,
+        x.shape,
+        places=(suffix(x.shape, x.shape),),
+        outputs=(per_row(value, stored_as(value, x.dtype), x.shape, folded, keepdims),),
+        folded=folded,
+        counters=(position_in_row(x.shape, folded),) if value.dtype is dtypes.i64 else (),
+        numbers=(f64,) * reduction.numbers,
+    ).plan(specs)
+
+
+def position_in_row(shape: Shape, folded: tuple[int, ...]) -> Strides:
+    """The counter that numbers the elements of each row."""
+    return dense_strides([size if axis in folded else 1 for axis, size in enumerate(shape)])
+
+
+_sum = Reduction("sum", scalar.fold_sum, Number)
+_mean = Reduction("mean", rows.mean, Floating)
+_max = Reduction("max", scalar.fold_max, Number, chooses=True)
+_min = Reduction("min", scalar.fold_min, Number, chooses=True)
+_var = Reduction("var", rows.var, Floating, numbers=1)
+_std = Reduction("std", rows.std, Floating, numbers=1)
+_logsumexp = Reduction("logsumexp", rows.logsumexp, Floating)
+_argmax = Reduction("argmax", rows.argmax, Number, chooses=True)
+_argmin = Reduction("argmin", rows.argmin, Number, chooses=True)
+_any = Reduction("any", rows.any_of, bool_)
+_all = Reduction("all", rows.all_of, bool_)
+
+
+def sum(x: Value, /, axis: Axes = None, *axes: Axis, keepdims: bool = False) -> Value:
+    """The sum. Integers keep their dtype, and wrap around."""
+    return _sum(x, axis, axes, keepdims)
+
+
+def mean(x: Value, /, axis: Axes = None, *axes: Axis, keepdims: bool = False) -> Value:
+    """The average."""
+    return _mean(x, axis, axes, keepdims)
+
+
+def max(x: Value, /, axis: Axes = None, *axes: Axis, keepdims: bool = False) -> Value:
+    """The largest element, or NaN if there is one. Ties share the gradient equally."""
+    return _max(x, axis, axes, keepdims)
+
+
+def min(x: Value, /, axis: Axes = None, *axes: Axis, keepdims: bool = False) -> Value:
+    """The smallest element, or NaN if there is one. Ties share the gradient equally."""
+    return _min(x, axis, axes, keepdims)
+
+
+def var(
+    x: Value, /, axis: Axes = None, *axes: Axis, correction: float = 1, keepdims: bool = False
+) -> Value:
+    """The variance: squared deviations over n - correction."""
+    return _var(x, axis, axes, keepdims, as_number("var", correction, f64))
+
+
+def std(
+    x: Value, /, axis: Axes = None, *axes: Axis, correction: float = 1, keepdims: bool = False
+) -> Value:
+    """The square root of `var`."""
+    return _std(x, axis, axes, keepdims, as_number("std", correction, f64))
+
+
+def logsumexp(x: Value, /, axis: Axes = None, *axes: Axis, keepdims: bool = False) -> Value:
+    """log(sum(exp(x))), without overflow."""
+    return _logsumexp(x, axis, axes, keepdims)
+
+
+def argmax(x: Value, /, axis: Axis | None = None, *, keepdims: bool = False) -> Value:
+    """The index of the first largest element, or first NaN. With no axis, its flat index."""
+    return _argmax(x, axis, (), keepdims)
+
+
+def argmin(x: Value, /, axis: Axis | None = None, *, keepdims: bool = False) -> Value:
+    """The index of the first smallest element, or first NaN. With no axis, its flat index."""
+    return _argmin(x, axis, (), keepdims)
+
+
+def any(x: Value, /, axis: Axes = None, *axes: Axis, keepdims: bool = False) -> Value:
+    """Whether some element is true."""
+    return _any(x, axis, axes, keepdims)
+
+
+def all(x: Value, /, axis: Axes = None, *axes: Axis, keepdims: bool = False) -> Value:
+    """Whether every element is true."""
+    return _all(x, axis, axes, keepdims)

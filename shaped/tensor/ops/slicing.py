@@ -1,0 +1,153 @@
+"""Taking parts of a tensor by Python indices. The results are views."""
+
+import operator
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, SupportsIndex, TypeAlias
+
+from shaped import dims
+from shaped.autodiff.tape import Node
+from shaped.dims import ONE, describe, describe_dim
+from shaped.errors import OutOfRange, ShapeError
+from shaped.shapes import axes
+from shaped.shapes.axes import Axis
+from shaped.tensor.dispatch import apply
+from shaped.tensor.ops.windows import Window, assemble, cut
+from shaped.tensor.plan import Plan, Specs, operation
+from shaped.tensor.spec import Spec
+from shaped.tensor.value import Value, new, spec_of
+
+Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
+_Bounds: TypeAlias = tuple[int | None, int | None, int | None]
+
+
+def getitem(x: Value, index: Index | tuple[Index, ...], /) -> Value:
+    """`x[index]`, with ints, slices, `...` and `None`. A slice keeps its axis's name."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return apply(_index(*map(_hashable, parts)), (x,))
+
+
+def _hashable(part: Index) -> int | _Bounds | EllipsisType | None:
+    if part is None or part is Ellipsis:
+        return part
+    if isinstance(part, slice):
+        start, stop, step = (
+            None if n is None else _integer("index", n) for n in (part.start, part.stop, part.step)
+        )
+        return start, stop, step
+    return _integer("index", part)
+
+
+def _integer(op: str, index: Any) -> int:
+    if isinstance(index, Value | list) or getattr(index, "ndim", 0) > 0:
+        raise TypeError(f"{op}: to index with a tensor, use take, pick, gather or masked_fill")
+    if isinstance(index, bool) or not hasattr(index, "__index__"):
+        raise TypeError(f"{op}: an index is an int, not {type(index).__name__}")
+    return int(operator.index(index))
+
+
+@operation
+def _index(specs: Specs, *parts: int | _Bounds | EllipsisType | None) -> Plan:
+    (x,) = specs
+    spare = len(x.shape) - sum(isinstance(part, int | tuple) for part in parts)
+    if spare < 0 or parts.count(...) > 1:
+        problem = "too many indices" if spare < 0 else "more than one ..."
+        raise ShapeError("index", f"{problem} for {describe(x.shape)}", x.shape)
+    at = parts.index(...) if ... in parts else len(parts)
+    picks: list[int | range | None] = []
+    shape: list[int] = []
+    remaining = iter(range(len(x.shape)))
+    for part in (*parts[:at], *[(None, None, None)] * spare, *parts[at + 1 :]):
+        if isinstance(part, int):
+            picks.append(axes.position("index", x.shape, next(remaining), part))
+        elif isinstance(part, tuple):
+            if part[2] == 0:
+                raise ShapeError("index", "a slice's step cannot be 0", x.shape)
+            dim = x.shape[next(remaining)]
+            picks.append(pick := range(dim)[slice(*part)])
+            shape.append(dims.resized(dim, len(pick)))
+        else:
+            picks.append(None)
+            shape.append(ONE)
+    return cut(specs, Window(tuple(picks), tuple(shape)))
+
+
+def narrow(x: Value, /, axis: Axis, start: int, size: int) -> Value:
+    """`size` elements of an axis, from `start`. The axis takes the name of `size`."""
+    return apply(_narrow(axis, _integer("narrow", start), size), (x,))
+
+
+@operation
+def _narrow(specs: Specs, axis: Axis, start: int, size: int) -> Plan:
+    (x,) = specs
+    at, size = axes.find("narrow", x.shape, axis), dims.as_size("narrow", size)
+    first = start + x.shape[at] if start < 0 else start
+    if first < 0 or first + size > x.shape[at]:
+        problem = f"{size} elements from {start} do not fit {describe_dim(x.shape[at])}"
+        raise OutOfRange("narrow", f"{problem}, in {describe(x.shape)}", x.shape)
+    shape = axes.replaced(x.shape, at, size)
+    return cut(specs, Window.along(x.shape, at, range(first, first + size), shape))
+
+
+def select(x: Value, /, axis: Axis, index: int) -> Value:
+    """The part of `x` at one index of an axis, without that axis."""
+    return apply(_select(axis, _integer("select", index)), (x,))
+
+
+@operation
+def _select(specs: Specs, axis: Axis, index: int) -> Plan:
+    (x,) = specs
+    at = axes.find("select", x.shape, axis)
+    return cut(specs, _slab(x, at, axes.position("select", x.shape, at, index)))
+
+
+def _slab(x: Spec, axis: int, index: int) -> Window:
+    return Window.along(x.shape, axis, index, axes.replaced(x.shape, axis))
+
+
+def unbind(x: Value, /, axis: Axis = 0) -> tuple[Value, ...]:
+    """The part of `x` at each index of an axis."""
+    spec = spec_of("unbind", x)
+    at, history = axes.find("unbind", spec.shape, axis), x._history
+    if not isinstance(history, Node) or history.spent:
+        return tuple(apply(_select(at, i), (x,)) for i in range(spec.shape[at]))
+    whole, plain = _Whole(history, spec, at), new(x._data, spec)
+    parts = tuple(apply(_select(at, i), (plain,)) for i in range(spec.shape[at]))
+    for index, part in enumerate(parts):
+        part._history = _Part(whole, index)
+    return parts
+
+
+class _Whole(Node):
+    """Writes the gradients of all of `unbind`'s parts into one tensor.
+
+    Padding each to full size, as `select` does, would cost the square of the axis's length.
+    """
+
+    __slots__ = ("axis", "spec")
+
+    def __init__(self, parent: Node, spec: Spec, axis: int) -> None:
+        super().__init__((parent,), parent.marks)
+        self.spec, self.axis = spec, axis
+
+    def pull(self, gradient: list[tuple[int, Value]], trace: bool) -> Sequence[Value]:
+        indices, parts = zip(*gradient, strict=True)
+        return (apply(_rebind(self.spec, self.axis, indices), parts),)
+
+
+class _Part(Node):
+    """Hands `_Whole` a list, so that the tape adds up the parts by joining their lists."""
+
+    __slots__ = ("index",)
+
+    def __init__(self, whole: _Whole, index: int) -> None:
+        super().__init__((whole,), whole.marks)
+        self.index = index
+
+    def pull(self, gradient: Value, trace: bool) -> Sequence[list[tuple[int, Value]]]:
+        return ([(self.index, gradient)],)
+
+
+@operation
+def _rebind(specs: Specs, whole: Spec, axis: int, indices: tuple[int, ...]) -> Plan:
+    return assemble(specs, whole.shape, [_slab(whole, axis, index) for index in indices])

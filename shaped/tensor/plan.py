@@ -1,0 +1,149 @@
+"""Ops, and the plans that they make for given specs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Concatenate, NamedTuple, ParamSpec, TypeAlias
+
+from shaped.dtypes import Floating
+from shaped.ir.backend import Kernel
+from shaped.ir.memory import Buffer
+from shaped.ir.primitives import Primitive
+from shaped.tensor.spec import Spec
+from shaped.tensor.value import Value
+
+P = ParamSpec("P")
+
+Specs: TypeAlias = tuple[Spec, ...]
+Needs: TypeAlias = tuple[bool, ...]
+"""For each operand, whether it is traced."""
+
+
+class Rule(NamedTuple):
+    """How to reverse one result of an op, and which tensors the tape keeps for that.
+
+    `pull(gradient, saved, numbers)` gives the gradient of each traced operand, in that operand's
+    sizes. It is written in ops, so it can be traced in turn.
+    """
+
+    pull: Callable[[Value, Sequence[Value], Sequence[float]], Sequence[Value]]
+    saves: tuple[int, ...] = ()
+    """Positions among the operands followed by the results."""
+
+
+class Partial(NamedTuple):
+    """The gradient of one operand: `pull(gradient, *saved)`."""
+
+    pull: Callable[..., Value]
+    saves: tuple[int, ...] = ()
+
+
+Backward: TypeAlias = Callable[[Needs, int], Rule]
+"""The rule for the traced operands and for the result at some position."""
+
+
+def each(*partials: Partial | None) -> Backward:
+    """Reverse an op one operand at a time. An operand that is never a float gets None."""
+
+    def backward(needs: Needs, result: int) -> Rule:
+        wanted = [p for p, needed in zip(partials, needs, strict=True) if needed and p is not None]
+        saves = tuple(sorted({position for p in wanted for position in p.saves}))
+        calls = [(p.pull, [saves.index(position) for position in p.saves]) for p in wanted]
+
+        def pull(gradient: Value, saved: Sequence[Value], numbers: Sequence[float]) -> list[Value]:
+            return [function(gradient, *[saved[i] for i in reads]) for function, reads in calls]
+
+        return Rule(pull, saves)
+
+    return backward
+
+
+class Plan:
+    """What an op does for one combination of specs: run a primitive, or take a view.
+
+    With no primitive, the one result is the first operand's memory, `offset` bytes further on.
+    With no `backward`, the results are constants.
+    """
+
+    __slots__ = (
+        "allocators", "backward", "differentiable", "kernel", "offset", "primitive", "results",
+        "rules",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        results: Spec | Specs,
+        primitive: Primitive | None,
+        backward: Backward | None = None,
+        *,
+        offset: int = 0,
+    ) -> None:
+        self.results = results if isinstance(results, tuple) else (results,)
+        self.primitive = primitive
+        self.backward = backward
+        self.offset = offset
+        self.differentiable = [
+            backward is not None and issubclass(spec.dtype, Floating) for spec in self.results
+        ]
+        self.rules: dict[tuple[Needs, int], Rule] = {}
+        self.kernel: Kernel | None = None
+        self.allocators: list[Callable[[], Buffer]] = []
+
+    def prepare(self) -> None:
+        """Build the kernel."""
+        if self.primitive is not None:
+            backend = self.results[0].device.backend
+            self.allocators = [backend.pool.allocator(x.layout.nbytes) for x in self.results]
+            self.kernel = backend.compile(self.primitive)
+
+
+class Op:
+    """An operation with all its arguments but the tensors and run-time numbers.
+
+    Plans are cached by the op's identity, so one op object must serve all equal calls.
+    """
+
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        """What errors call it."""
+        raise NotImplementedError
+
+    def plan(self, specs: Specs) -> Plan:
+        """Check the operands, and say what to run. It is called once for each set of specs."""
+        raise NotImplementedError
+
+
+class Planned(Op):
+    """An op that is a planning function and its arguments."""
+
+    __slots__ = ("args", "planner")
+
+    def __init__(self, planner: Callable[..., Plan], *args: object) -> None:
+        self.planner = planner
+        self.args = args
+
+    @property
+    def name(self) -> str:
+        return self.planner.__name__.lstrip("_")
+
+    def plan(self, specs: Specs) -> Plan:
+        return self.planner(specs, *self.args)
+
+
+def operation(planner: Callable[Concatenate[Specs, P], Plan]) -> Callable[P, Op]:
+    """Turn `planner(specs, *args)` into a function from `args` to its op.
+
+    Arguments are told apart by type as well as value, but only at the top level. So pass dims
+    one by one, and never inside a tuple, where `Seq(8)` would be taken for `Hidden(8)`.
+    """
+    make = functools.partial(Planned, planner)
+    cached = functools.lru_cache(maxsize=4096, typed=True)(make)
+
+    def op(*args: P.args, **kwargs: P.kwargs) -> Op:
+        try:
+            return cached(*args)
+        except TypeError:  # An unhashable argument is a wrong one, and the planner will say why.
+            return make(*args)
+
+    return op

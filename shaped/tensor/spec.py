@@ -1,0 +1,76 @@
+"""`Spec`: all that is known of a tensor but its values."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import final
+
+from shaped.dims import Shape, describe
+from shaped.dtypes import Dtype
+from shaped.errors import DeviceMismatch
+from shaped.ir.backend import Backend
+from shaped.ir.layout import Layout, Strides, canonical, dense_strides
+
+
+class Place:
+    """A device, as ops see it. `Device` adds the constructors."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def _joined(self, other: "Place") -> "Place | None":
+        """Where an op with operands here and on `other` runs; None if they cannot meet."""
+        return self if other is self else None
+
+
+@final
+class Spec:
+    """Shape, dim names, strides, dtype and device. Equal specs are one object."""
+
+    __slots__ = ("__weakref__", "device", "dtype", "layout", "shape")
+
+    shape: Shape
+    dtype: Dtype
+    device: Place
+    layout: Layout
+
+    def __new__(
+        cls, shape: Shape, dtype: Dtype, device: Place, strides: Strides | None = None
+    ) -> "Spec":
+        strides = dense_strides(shape) if strides is None else canonical(shape, strides)
+        key = shape, tuple(map(type, shape)), strides, dtype, device
+        with _interning:
+            spec = _interned.get(key)
+            if spec is None:
+                spec = _interned[key] = object.__new__(cls)
+                spec.shape, spec.dtype, spec.device = shape, dtype, device
+                spec.layout = Layout(dtype, tuple(map(int, shape)), strides)
+        return spec
+
+    def viewed(self, shape: Shape, strides: Strides) -> "Spec":
+        """Another view of the same memory."""
+        return Spec(shape, self.dtype, self.device, strides)
+
+    def dense(self, shape: Shape | None = None, dtype: Dtype | None = None) -> "Spec":
+        """A new, row-major tensor on the same device."""
+        return Spec(self.shape if shape is None else shape, dtype or self.dtype, self.device)
+
+    def __repr__(self) -> str:
+        return f"{describe(self.shape)}, {self.dtype.__name__}, {self.device!r}"
+
+
+_interned: weakref.WeakValueDictionary[object, Spec] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+def common_device(op: str, specs: Sequence[Spec]) -> Place:
+    """The device that an op on these operands runs on."""
+    device = specs[0].device
+    for spec in specs[1:]:
+        joined = device._joined(spec.device)
+        if joined is None:
+            raise DeviceMismatch(
+                f"{op}: operands are on {device!r} and {spec.device!r}. Move one with to(device)."
+            )
+        device = joined
+    return device

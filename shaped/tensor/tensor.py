@@ -1,0 +1,136 @@
+"""`Tensor`: the typed face of a value, and its part in Python's protocols."""
+
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, Self, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from typing_extensions import TypeVar
+
+from shaped.autodiff.tape import Node
+from shaped.dims import Shape, describe
+from shaped.dtypes import DType, Dtype, Floating
+from shaped.errors import ShapeError
+from shaped.tensor import arrays, dlpack
+from shaped.tensor.device import Device
+from shaped.tensor.methods import TensorMethods
+from shaped.tensor.spec import Place
+from shaped.tensor.value import Value, new, results_are
+
+S = TypeVar("S", bound=tuple[Any, ...], default=Any)
+E = TypeVar("E", bound=DType, default=Any, covariant=True)
+D = TypeVar("D", default=Any)
+
+
+class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
+    """An immutable array: `Tensor[Shape, Dtype, Device]`, where `Shape` is a tuple of dims.
+
+    A device makes one (`Cpu().tensor(data)`), and ops make the rest.
+    """
+
+    __slots__ = ()
+    __array_priority__ = 1000  # So that a NumPy scalar on the left defers to our operators.
+
+    def __init__(self, *args: NoReturn) -> None:
+        raise TypeError("a device makes tensors: Cpu().tensor(data), or zeros, normal and so on")
+
+    @property
+    def shape(self) -> S:
+        """The dims: ints, which carry their names."""
+        return self._spec.shape  # type: ignore[return-value]
+
+    @property
+    def dtype(self) -> type[E]:
+        """The element type."""
+        return self._spec.dtype  # type: ignore[return-value]
+
+    @property
+    def device(self) -> Device[D]:
+        """Where the elements are."""
+        return self._spec.device  # type: ignore[return-value]
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._spec.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._spec.layout.elements
+
+    def __len__(self) -> int:
+        if not self._spec.shape:
+            raise TypeError("a 0-d tensor has no length")
+        return int(self._spec.shape[0])
+
+    def __hash__(self) -> int:
+        return id(self) >> 4
+
+    def __bool__(self) -> bool:
+        shape = self._spec.shape
+        if shape:
+            problem = f"only a 0-d tensor has a truth value, not {describe(shape)}. Use any or all."
+            raise ShapeError("bool", problem, shape)
+        return bool(arrays.item(self))
+
+    def __float__(self) -> float:
+        return float(arrays.item(self))
+
+    def __int__(self) -> int:
+        return int(arrays.item(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(arrays.item(self), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        array = arrays.numpy(self)
+        if issubclass(self._spec.dtype, Floating) and array.itemsize < 4:
+            array = array.astype(np.float32)
+        history = self._history
+        traced = ", traced" if isinstance(history, Node) and not history.spent else ""
+        values = np.array2string(array, precision=4, separator=", ")
+        gap = "\n" if "\n" in values else " "
+        return f"{type(self).__name__}[{self._spec!r}{traced}]{gap}{values}"
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        array = arrays.numpy(self, copy=copy is not False)
+        return np.asarray(array, dtype, copy=False if copy is False else None)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device._dlpack_device()
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A copy, since the consumer could write to it, unless `copy=False` asks to share."""
+        if dl_device is None or dl_device == self.__dlpack_device__():
+            return self.device._dlpack(self, stream, max_version, copy is not False)
+        if dl_device != dlpack.CPU or copy is False:
+            raise BufferError(f"cannot export from {self.device!r} to DLPack device {dl_device}")
+        return dlpack.to_capsule(arrays.numpy(self), max_version)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """Values, dim names and device are pickled. The tape is not."""
+        spec = self._spec
+        return _unpickle, (arrays.numpy(self).tobytes(), spec.shape, spec.dtype, spec.device)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """The same values off the tape. They never change, so they need no memory of their own."""
+        return new(self._data, self._spec)  # type: ignore[return-value]
+
+    def __copy__(self) -> Self:
+        return self
+
+
+def _unpickle(raw: bytes, shape: Shape, dtype: Dtype, device: Place) -> Value:
+    return arrays.upload(device, np.frombuffer(raw, dtype.type).reshape(shape), dtype, shape)
+
+
+results_are(Tensor)

@@ -1,0 +1,57 @@
+"""`Value`: a tensor as ops see it, before `Tensor` adds its methods and type parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+from shaped.autodiff.tape import History, Source
+from shaped.ir.memory import Buffer
+from shaped.tensor.spec import Spec
+
+
+class Value:
+    """A buffer, how to read it, and where it came from."""
+
+    __slots__ = ("__weakref__", "_data", "_history", "_spec")
+
+    _data: Buffer
+    _spec: Spec
+    _history: History
+
+    @property
+    def _source(self) -> Source | None:
+        """The node that this tensor's gradient is filed under, if it has one."""
+        history = self._history
+        return history if isinstance(history, Source) else None
+
+
+_result_type: type[Value] = Value
+_allocate: Callable[[type[Value]], Value] = object.__new__
+
+
+def results_are(kind: type[Any]) -> None:
+    """Make every op return `kind`. Ops cannot import `Tensor`, since they are its methods."""
+    global _result_type
+    _result_type = kind
+
+
+def new(data: Buffer, spec: Spec, history: History = None) -> Value:
+    """A tensor over `data`."""
+    value = _allocate(_result_type)
+    value._data = data
+    value._spec = spec
+    value._history = history
+    return value
+
+
+def not_a_tensor(op: str, operand: object) -> TypeError:
+    """The error for an operand of the wrong type."""
+    array_like = isinstance(operand, list | tuple) or hasattr(operand, "__array__")
+    hint = " Make one with device.tensor(...)." if array_like else ""
+    return TypeError(f"{op}: expected a tensor, not {type(operand).__name__}.{hint}")
+
+
+def spec_of(op: str, operand: object) -> Spec:
+    """The spec of what must be a tensor."""
+    if not isinstance(operand, Value):
+        raise not_a_tensor(op, operand)
+    return operand._spec
