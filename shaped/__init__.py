@@ -1,0 +1,87 @@
+"""Tensors and deep learning, in which a wrong shape is a type error."""
+
+from shaped import data, nn, optim
+from shaped.dims import Dim, One, Prod, Sum
+from shaped.dtypes import (
+    DType,
+    Floating,
+    Integer,
+    Number,
+    bf16,
+    bool_,
+    f16,
+    f32,
+    f64,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+)
+from shaped.errors import (
+    CheckpointError,
+    DeviceError,
+    DeviceMismatch,
+    DeviceUnavailable,
+    DtypeError,
+    KernelError,
+    OutOfMemory,
+    ShapedError,
+    ShapeError,
+    TapeError,
+)
+from shaped.result import Err, Ok, Result, attempt
+from shaped.tensor import functions as _functions
+from shaped.tensor.cpu import Cpu
+from shaped.tensor.device import Device
+from shaped.tensor.discovery import device, from_dlpack
+from shaped.tensor.functions import *
+from shaped.tensor.generator import seed
+from shaped.tensor.gradients import Gradients
+from shaped.tensor.tensor import Tensor
+
+__all__ = [
+    "CheckpointError",
+    "Cpu",
+    "DType",
+    "Device",
+    "DeviceError",
+    "DeviceMismatch",
+    "DeviceUnavailable",
+    "Dim",
+    "DtypeError",
+    "Err",
+    "Floating",
+    "Gradients",
+    "Integer",
+    "KernelError",
+    "Number",
+    "Ok",
+    "One",
+    "OutOfMemory",
+    "Prod",
+    "Result",
+    "ShapeError",
+    "ShapedError",
+    "Sum",
+    "TapeError",
+    "Tensor",
+    "attempt",
+    "bf16",
+    "bool_",
+    "data",
+    "device",
+    "f16",
+    "f32",
+    "f64",
+    "from_dlpack",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "nn",
+    "optim",
+    "seed",
+    "u8",
+]
+__all__ += _functions.__all__

@@ -1,0 +1,5 @@
+"""Feeding data to a model."""
+
+from shaped.data.batching import Batches, batches
+
+__all__ = ["Batches", "batches"]

@@ -1,0 +1,42 @@
+"""The fully connected layer."""
+
+import math
+from typing import Literal, TypeVar, TypeVarTuple, cast
+
+from shaped.dims import as_size
+from shaped.dtypes import Floating
+from shaped.nn.module import Layer
+from shaped.nn.parameter import Parameter
+from shaped.nn.ports import Port, connect
+from shaped.tensor.cpu import Cpu
+from shaped.tensor.ops.products import linear
+from shaped.tensor.tensor import Tensor
+
+# With a Literal in its bound, mypy infers Literal[784] for `784`, and not just int.
+In = TypeVar("In", bound=Literal[0] | int)
+Out = TypeVar("Out", bound=Literal[0] | int)
+R = TypeVarTuple("R")
+F = TypeVar("F", bound=Floating)
+D = TypeVar("D")
+
+
+class Linear(Layer[tuple[In], tuple[Out]]):
+    """x @ weight.mT + bias, on the last axis. Both start uniform in ±1/√inputs, as in PyTorch."""
+
+    weight: Parameter[tuple[Out, In]]
+    bias: Parameter[tuple[Out]] | None
+
+    def __init__(self, inputs: In, outputs: Out, /, *, bias: bool = True) -> None:
+        bound = 1 / math.sqrt(as_size("Linear", inputs) or 1)
+        as_size("Linear", outputs)
+        self.weight = Parameter(Cpu().uniform((outputs, inputs), low=-bound, high=bound))
+        self.bias = Parameter(Cpu().uniform((outputs,), low=-bound, high=bound)) if bias else None
+
+    def forward(self, x: Tensor[tuple[*R, In], F, D], /) -> Tensor[tuple[*R, Out], F, D]:
+        """(..., In) to (..., Out)."""
+        return cast("Tensor[tuple[*R, Out], F, D]", linear(x, self.weight, self.bias))
+
+    def _connect(self, given: Port) -> Port:
+        outputs, inputs = self.weight.shape
+        connect(given, (inputs,), "Linear")
+        return (*given[:-1], outputs)

@@ -1,0 +1,118 @@
+"""`Parameter` and `Buffer`: the only tensors that change."""
+
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, Self, SupportsIndex
+
+from typing_extensions import TypeVar
+
+from shaped import dtypes
+from shaped.autodiff.marks import Mark
+from shaped.autodiff.tape import History, Source
+from shaped.dtypes import Floating
+from shaped.ir import memory
+from shaped.nn import mode
+from shaped.result import Result, attempt
+from shaped.shapes import matching
+from shaped.tensor.ops import conversion
+from shaped.tensor.ops.tracing import detach
+from shaped.tensor.spec import Spec, common_device
+from shaped.tensor.tensor import Tensor
+from shaped.tensor.value import Value, spec_of
+
+S = TypeVar("S", bound=tuple[Any, ...], default=Any)
+
+
+class Variable(Tensor[S, Any, Any]):
+    """A tensor whose value can be replaced. What was taken from it earlier keeps the old one."""
+
+    __slots__ = ("_frozen",)
+
+    def __init__(self, value: Tensor[S, Any, Any], /) -> None:
+        spec = spec_of(type(self).__name__, value)
+        self._frozen = False
+        self._data, self._spec = _stored(value), spec.dense()
+
+    def assign(self, value: Tensor[S, Any, Any], /) -> None:
+        """Take the values of a tensor of the same shape, dtype and device."""
+        mine, theirs = self._spec, spec_of("assign", value)
+        matching.same("assign", mine.shape, theirs.shape)
+        dtypes.common("assign", mine.dtype, theirs.dtype)
+        common_device("assign", (mine, theirs))
+        self._rebind(_stored(conversion.to(detach(value), mine.device)), mine)
+
+    def try_assign(self, value: Tensor[S, Any, Any], /) -> Result[None]:
+        """`assign`, returning a device failure as an `Err`."""
+        return attempt(self.assign, value)
+
+    def _rebind(self, data: memory.Buffer, spec: Spec) -> None:
+        """Every change goes through here."""
+        self._data, self._spec = data, spec
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _restore, (type(self), detach(self), self._frozen)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self.__copy__()
+
+    def __copy__(self) -> Self:
+        return _restore(type(self), self, self._frozen)  # type: ignore[return-value]
+
+
+class Buffer(Variable[S]):
+    """State of a module that gets no gradient, such as running statistics."""
+
+    __slots__ = ()
+
+    def __init__(self, value: Tensor[S, Any, Any], /) -> None:
+        super().__init__(value)
+        self._history = None
+
+
+class Parameter(Variable[S]):
+    """A tensor that is trained. It is traced inside its model's `training()` block."""
+
+    __slots__ = ("_leaf", "_mark")
+
+    def __init__(self, value: Tensor[S, Floating, Any], /) -> None:
+        dtypes.require("Parameter", spec_of("Parameter", value).dtype, Floating)
+        super().__init__(value)
+        self._mark = Mark()
+        self._leaf = Source(self._mark)
+
+    @property
+    def _history(self) -> History:  # type: ignore[override]
+        mark = self._mark
+        return self._leaf if mark in mode.current.traced and not self._frozen else mark
+
+    @property
+    def _source(self) -> Source:
+        return self._leaf
+
+    def _rebind(self, data: memory.Buffer, spec: Spec) -> None:
+        self._leaf.stale = True
+        self._data, self._spec, self._leaf = data, spec, Source(self._mark)
+
+
+def _stored(value: Value) -> memory.Buffer:
+    """A dense buffer of the values. It may be shared, since a shared one is never overwritten."""
+    return (value if value._spec.layout.is_dense else conversion.dense(detach(value)))._data
+
+
+def _restore(kind: type[Variable], value: Any, frozen: bool) -> Variable:
+    variable = kind(value)
+    variable._frozen = frozen
+    return variable
+
+
+def _holders(value: Any) -> int:
+    return sys.getrefcount(value._data)
+
+
+_ONE_HOLDER = _holders(SimpleNamespace(_data=object()))
+
+
+def owns_memory(value: Value) -> bool:
+    """Whether nothing else can see this tensor's buffer, so that an update may overwrite it."""
+    return _holders(value) == _ONE_HOLDER and value._data.home is not None
