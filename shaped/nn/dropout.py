@@ -1,15 +1,11 @@
 """Dropout."""
 
-from typing import Any, TypeVar, cast
+from typing import cast
 
-from shaped.dtypes import Floating
 from shaped.nn.module import Elementwise
+from shaped.nn.typevars import D, F, S
 from shaped.tensor.ops.noise import dropout, probability
 from shaped.tensor.tensor import Tensor
-
-S = TypeVar("S", bound=tuple[Any, ...])
-F = TypeVar("F", bound=Floating)
-D = TypeVar("D")
 
 
 class Dropout(Elementwise):

@@ -1,23 +1,16 @@
 """The fully connected layer."""
 
 import math
-from typing import Literal, TypeVar, TypeVarTuple, cast
+from typing import cast
 
 from shaped.dims import as_size
-from shaped.dtypes import Floating
 from shaped.nn.module import Layer
 from shaped.nn.parameter import Parameter
-from shaped.nn.ports import Port, connect
+from shaped.nn.ports import Ports
+from shaped.nn.typevars import D, F, In, Out, R
 from shaped.tensor.cpu import Cpu
 from shaped.tensor.ops.products import linear
 from shaped.tensor.tensor import Tensor
-
-# With a Literal in its bound, mypy infers Literal[784] for `784`, and not just int.
-In = TypeVar("In", bound=Literal[0] | int)
-Out = TypeVar("Out", bound=Literal[0] | int)
-R = TypeVarTuple("R")
-F = TypeVar("F", bound=Floating)
-D = TypeVar("D")
 
 
 class Linear(Layer[tuple[In], tuple[Out]]):
@@ -36,7 +29,6 @@ class Linear(Layer[tuple[In], tuple[Out]]):
         """(..., In) to (..., Out)."""
         return cast("Tensor[tuple[*R, Out], F, D]", linear(x, self.weight, self.bias))
 
-    def _connect(self, given: Port) -> Port:
+    def _ports(self) -> Ports:
         outputs, inputs = self.weight.shape
-        connect(given, (inputs,), "Linear")
-        return (*given[:-1], outputs)
+        return Ports((inputs,), (outputs,))

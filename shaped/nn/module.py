@@ -1,41 +1,62 @@
 """`Module`, and the chains that `>>` makes of modules."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, TypeVarTuple, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    TypeVarTuple,
+    overload,
+)
 
-from shaped import dtypes
-from shaped.dtypes import Floating
-from shaped.nn import mode, tree
-from shaped.nn.parameter import Buffer, Parameter, Variable
-from shaped.nn.persistent import Persistent
-from shaped.nn.ports import Port
-from shaped.result import Result, attempt, twin
-from shaped.tensor.device import Device
-from shaped.tensor.ops import conversion
-from shaped.tensor.ops.tracing import detach
+from shaped.dims import Dim
+from shaped.dtypes import Integer
+from shaped.nn import ports
+from shaped.nn.composite import Composite
+from shaped.nn.ports import Batched, Image, Indices, Kept, Port, Ports, Same, Signal, Whole
+from shaped.nn.stateful import Stateful
+from shaped.nn.typevars import A, B, C, D, F, Gives, H, N, R, S, Takes, W, X, Y, Z
+from shaped.result import Result, twin
 from shaped.tensor.tensor import Tensor
-from shaped.tensor.value import Value
 
 P = ParamSpec("P")
-R = TypeVarTuple("R")
-Y = TypeVar("Y")
+R2 = TypeVarTuple("R2")
 Forward = TypeVar("Forward")
 Forward_co = TypeVar("Forward_co", covariant=True)
-S = TypeVar("S", bound=tuple[Any, ...])
-F = TypeVar("F", bound=Floating)
-D = TypeVar("D")
-A = TypeVar("A")
-B = TypeVar("B")
-In = TypeVar("In", bound=tuple[Any, ...])
-Out = TypeVar("Out", bound=tuple[Any, ...])
-Next = TypeVar("Next", bound=tuple[Any, ...])
+X_contra = TypeVar("X_contra", contravariant=True)
+Y_co = TypeVar("Y_co", covariant=True)
 
 
 class _HasForward(Protocol[Forward_co]):
     @property
     def forward(self) -> Forward_co: ...
+
+
+class Maps(Protocol[X_contra, Y_co]):
+    """A module whose `forward` can take an `X`, and then gives a `Y`."""
+
+    def forward(self, x: X_contra, /) -> Y_co: ...
+
+
+class Plain(Maps[X_contra, Y_co], Protocol):
+    """A module that is no `Layer`, so that its `forward` is all that types it."""
+
+    @property
+    def _has_ports(self) -> Literal[False]: ...
+
+
+class _Lead(Dim):
+    """A name that no user has, so only a `forward` that is generic in an axis can take it."""
+
+
+OnLastAxis: TypeAlias = Plain[Tensor[tuple[_Lead, _Lead, A]], Tensor[tuple[_Lead, _Lead, B]]]
+Fixed: TypeAlias = "Chain[Whole[X], Whole[Y]]"
+"""A chain from exactly the type `X` to `Y`."""
 
 
 class _TryForward:
@@ -47,10 +68,12 @@ class _TryForward:
         return self if module is None else twin(module.forward)
 
 
-class Module(Persistent):
+class Module(Stateful):
     """A class with attributes and a `forward` method. It needs no `super().__init__()`."""
 
     __slots__ = ()
+    if TYPE_CHECKING:
+        _has_ports: Literal[False]
 
     @property
     def __call__(self: _HasForward[Forward]) -> Forward:
@@ -70,78 +93,120 @@ class Module(Persistent):
 
     try_forward = _TryForward()
 
-    def training(self, *, stochastic: bool = True) -> AbstractContextManager[None, None]:
-        """A block, in this thread, in which the parameters are traced.
-
-        Dropout and batch statistics are on inside it, unless `stochastic` is false.
-        """
-        modules, variables = tree.contents(self)
-        marks = [x._mark for x in variables.values() if isinstance(x, Parameter)]
-        return mode.Training(marks, modules.values(), stochastic)
-
-    @property
-    def is_stochastic(self) -> bool:
-        """Whether this module should now use dropout and batch statistics."""
-        return id(self) in mode.current.stochastic
-
-    def parameters(self) -> dict[str, Parameter]:
-        """Every parameter by its path, such as `blocks.0.weight`. A tied one is listed once."""
-        return tree.distinct(tree.contents(self).variables, Parameter)
-
-    def buffers(self) -> dict[str, Buffer]:
-        """Every buffer by its path."""
-        return tree.distinct(tree.contents(self).variables, Buffer)
-
-    def freeze(self) -> Self:
-        """Take the parameters out of tracing and updates, and fix the batch statistics."""
-        return self._set_frozen(True)
-
-    def unfreeze(self) -> Self:
-        """Undo `freeze`."""
-        return self._set_frozen(False)
-
-    def _set_frozen(self, frozen: bool) -> Self:
-        for variable in tree.contents(self).variables.values():
-            variable._frozen = frozen
-        return self
-
-    def to(self, device: Device, /) -> Self:
-        """Move the parameters and buffers, in place. An optimizer's state follows them."""
-        return self._convert(lambda x: conversion.to(x, device))
-
-    def astype(self, dtype: type[Floating], /) -> Self:
-        """Convert the floating-point parameters and buffers, in place."""
-        dtypes.require("astype", dtypes.validate("astype", dtype), Floating, "dtype")
-        return self._convert(
-            lambda x: conversion.astype(x, dtype) if issubclass(x._spec.dtype, Floating) else x
-        )
-
-    def try_to(self, device: Device, /) -> Result[Self]:
-        """`to`, returning a device failure as an `Err`. Nothing has moved then."""
-        return attempt(self.to, device)
-
-    def try_astype(self, dtype: type[Floating], /) -> Result[Self]:
-        """`astype`, returning a device failure as an `Err`. Nothing has changed then."""
-        return attempt(self.astype, dtype)
-
-    def _convert(self, change: Callable[[Value], Value]) -> Self:
-        variables = tree.distinct(tree.contents(self).variables, Variable).values()
-        changed = [change(detach(variable)) for variable in variables]
-        for variable, value in zip(variables, changed, strict=True):
-            if value._spec is not variable._spec:
-                variable._rebind(value._data, value._spec)
-        return self
+    def _ports(self) -> Ports:
+        """What this module takes and gives. Unless it knows better, what `forward` declares."""
+        return ports.declared(self.forward)  # type: ignore[attr-defined]
 
     def _connect(self, given: Port) -> Port:
         """Check what an earlier member of a chain gives, and say what this one gives on."""
-        return ()
+        return self._ports().connect(given, type(self).__name__)
 
-    def __rshift__(self, following: "Module", /) -> "Chain[Any, Any]":
-        """The chain of this module and then `following`."""
-        return Chain(self, following) if isinstance(following, Module) else NotImplemented
+    @overload
+    def __rshift__(
+        self: OnLastAxis[A, B], then: "Layer[Same, Same]", /
+    ) -> "Chain[tuple[A], tuple[B]]": ...
+    @overload
+    def __rshift__(
+        self: OnLastAxis[A, B], then: "Layer[tuple[B], Y]", /
+    ) -> "Chain[tuple[A], Y]": ...
+    @overload
+    def __rshift__(
+        self: OnLastAxis[A, B], then: OnLastAxis[B, C], /
+    ) -> "Chain[tuple[A], tuple[C]]": ...
+    @overload
+    def __rshift__(self: Maps[X, Y], then: Maps[Y, Z], /) -> "Fixed[X, Z]": ...
+    def __rshift__(self: object, then: object, /) -> "Chain[Any, Any]":
+        """The chain of this module and `then`. It raises if `then` cannot take what this gives."""
+        return Chain(self, then)
 
 
-class Elementwise(Module):
+class Layer(Module, Generic[Takes, Gives]):
+    """A module that is typed by its ports, and so chains whatever its input's leading axes are.
+
+    `Layer[tuple[In], tuple[Out]]` turns the last axis from `In` into `Out`.
+    """
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+        _has_ports: Literal[True]  # type: ignore[assignment]
+
+        # Ports that are equal, or of which one takes anything.
+        @overload  # type: ignore[override, no-overload-impl]
+        def __rshift__(self, then: "Layer[Same, Same]", /) -> "Chain[Takes, Gives]": ...
+        @overload
+        def __rshift__(self: "Layer[Same, Same]", then: "Layer[X, Y]", /) -> "Chain[X, Y]": ...
+        @overload
+        def __rshift__(self, then: "Layer[Gives, Y]", /) -> "Chain[Takes, Y]": ...
+        @overload
+        def __rshift__(self: "Layer[Whole[X], Whole[Y]]", then: Maps[Y, Z], /) -> "Fixed[X, Z]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[X, tuple[C, *R]]", then: "Layer[Batched, Y]", /
+        ) -> "Chain[X, Y]": ...
+
+        # Channels that one of the two keeps.
+        @overload
+        def __rshift__(
+            self: "Layer[X, tuple[C, *R]]", then: "Layer[tuple[Kept, *R], tuple[Kept, *R2]]", /
+        ) -> "Chain[X, tuple[C, *R2]]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[X, tuple[C, *R]]", then: "Layer[tuple[Kept, *R], Y]", /
+        ) -> "Chain[X, Y]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[tuple[Kept, *R], tuple[Kept, *R2]]", then: "Layer[tuple[C, *R2], Y]", /
+        ) -> "Chain[tuple[C, *R], Y]": ...
+
+        # A plain module that takes any leading axes, as a layer does.
+        @overload
+        def __rshift__(
+            self: "Layer[Same, Same]", then: OnLastAxis[A, B], /
+        ) -> "Chain[tuple[A], tuple[B]]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[X, tuple[A]]", then: OnLastAxis[A, B], /
+        ) -> "Chain[X, tuple[B]]": ...
+
+        # Any other plain module, whose argument fixes the axes that this layer leaves open.
+        @overload
+        def __rshift__(self: "Layer[Same, Same]", then: Plain[X, Y], /) -> "Fixed[X, Y]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[tuple[A], tuple[B]]", then: Plain[Tensor[tuple[*R, B]], Y], /
+        ) -> "Fixed[Tensor[tuple[*R, A]], Y]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[Indices, tuple[B]]", then: Plain[Tensor[tuple[*R, B]], Y], /
+        ) -> "Fixed[Tensor[tuple[*R], Integer], Y]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[Image[Kept], Image[Kept]]", then: Plain[Tensor[tuple[N, B, H, W]], Y], /
+        ) -> "Fixed[Tensor[tuple[N, B, H, W]], Y]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[Image[A], Image[B]]", then: Plain[Tensor[tuple[N, B, H, W]], Y], /
+        ) -> "Fixed[Tensor[tuple[N, A, H, W]], Y]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[Image[A], Image[B]]", then: Plain[Tensor[tuple[N, B, X, Z]], Y], /
+        ) -> "Fixed[Tensor[tuple[N, A, Any, Any]], Y]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[Image[A], tuple[B]]", then: Plain[Tensor[tuple[N, B]], Y], /
+        ) -> "Fixed[Tensor[tuple[N, A, Any, Any]], Y]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[Signal[A], Signal[B]]", then: Plain[Tensor[tuple[N, B, W]], Y], /
+        ) -> "Fixed[Tensor[tuple[N, A, W]], Y]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[Batched, tuple[B]]", then: Plain[Tensor[tuple[N, B]], Y], /
+        ) -> "Fixed[Tensor[tuple[N, *tuple[Any, ...]]], Y]": ...
+
+
+class Elementwise(Layer[Same, Same]):
     """A module whose result has its input's shape, so that it fits anywhere in a chain."""
 
     __slots__ = ()
@@ -153,49 +218,27 @@ class Elementwise(Module):
     def _connect(self, given: Port) -> Port:
         return given
 
-    @overload  # type: ignore[override]
-    def __rshift__(self, following: "Layer[In, Out]", /) -> "Chain[In, Out]": ...
-    @overload
-    def __rshift__(self, following: "Elementwise", /) -> "Elementwise": ...
-    def __rshift__(self, following: Module, /) -> Module:
-        return super().__rshift__(following)
 
-
-class Layer(Module, Generic[In, Out]):
-    """A module that turns its input's last axes, `In`, into `Out`."""
-
-    __slots__ = ()
-
-    @overload  # type: ignore[override]
-    def __rshift__(self, following: "Layer[Out, Next]", /) -> "Chain[In, Next]": ...
-    @overload
-    def __rshift__(self, following: Elementwise, /) -> "Chain[In, Out]": ...
-    def __rshift__(self, following: Module, /) -> Module:
-        return super().__rshift__(following)
-
-
-class Chain(Layer[In, Out]):
+class Chain(Composite[Takes, Gives], Layer[Takes, Gives]):
     """Modules that are applied in turn. `>>` makes one, and a member's path is its index."""
 
-    def __init__(self, *modules: Module) -> None:
+    def __init__(self, *modules: object) -> None:
         self._members: list[Any] = [
             member
             for module in modules
-            for member in (module if type(module) is Chain else [module])
+            for member in (module if type(module) is Chain else [as_module(">>", module)])
         ]
         self._connect(())
 
-    def forward(
-        self: "Chain[tuple[A], tuple[B]]", x: Tensor[tuple[*R, A], F, D], /
-    ) -> Tensor[tuple[*R, B], F, D]:
-        """Apply each member to the result of the one before."""
-        value: Any = x
+    def _apply(self, x: Any) -> Any:
         for member in self._members:
-            value = member.forward(value)
-        return value  # type: ignore[no-any-return]
+            x = member.forward(x)
+        return x
 
     def _connect(self, given: Port) -> Port:
-        return functools.reduce(lambda port, member: member._connect(port), self._members, given)
+        for member in self._members:
+            given = member._connect(given)
+        return given
 
     def _children(self) -> Iterable[tuple[object, object]]:
         return enumerate(self._members)
@@ -208,3 +251,13 @@ class Chain(Layer[In, Out]):
 
     def __len__(self) -> int:
         return len(self._members)
+
+
+def as_module(op: str, module: object) -> Any:
+    """`module`, if it is one that can be called."""
+    if not isinstance(module, Module):
+        hint = f" Make one: {module.__name__}(...)." if isinstance(module, type) else ""
+        raise TypeError(f"{op}: expected a module, not {type(module).__name__}.{hint}")
+    if not hasattr(module, "forward"):
+        raise TypeError(f"{op}: {type(module).__name__} has no forward method")
+    return module

@@ -52,19 +52,21 @@ def _search(
     for key, child in children:
         if isinstance(child, Variable):
             found.variables[f"{prefix}{key}"] = child
-        elif isinstance(child, _HOLDERS) and id(child) not in above:
+        elif isinstance(child, HOLDERS) and id(child) not in above:
             path = f"{prefix}{key}"
             above.add(id(child))  # A module may point back at its parent.
-            _search(_members(child, path, found), f"{path}.", found, above)
+            if isinstance(child, Branch):
+                found.modules[path] = child
+            _search(members(child, path), f"{path}.", found, above)
             above.remove(id(child))
 
 
-_HOLDERS = (Branch, list, tuple, dict, set, frozenset)
+HOLDERS = (Branch, list, tuple, dict, set, frozenset)
 
 
-def _members(holder: Any, path: str, found: Contents) -> Iterable[tuple[object, object]]:
+def members(holder: Any, path: str) -> Iterable[tuple[object, object]]:
+    """What one of the `HOLDERS`, at `path`, holds, each under its part of a path."""
     if isinstance(holder, Branch):
-        found.modules[path] = holder
         return holder._children()
     if isinstance(holder, dict):
         return holder.items()

@@ -1,0 +1,112 @@
+"""The type of `forward` for a layer that is made of others. It follows from the ports."""
+
+from typing import Any, Generic, overload
+
+from shaped.dtypes import Integer
+from shaped.nn.ports import Batched, Image, Indices, Kept, Same, Several, Signal, Whole
+from shaped.nn.typevars import A, B, C, D, F, Gives, H, N, R, S, Takes, W, X, Y, Z
+from shaped.tensor.tensor import Tensor
+
+
+class Composite(Generic[Takes, Gives]):
+    """Declares `forward` for each pair of ports, and leaves the work to `_apply`."""
+
+    __slots__ = ()
+
+    @overload
+    def forward(
+        self: "Composite[tuple[A], tuple[B]]", x: Tensor[tuple[*R, A], F, D], /
+    ) -> Tensor[tuple[*R, B], F, D]: ...
+    @overload
+    def forward(self: "Composite[Same, Same]", x: Tensor[S, F, D], /) -> Tensor[S, F, D]: ...
+    @overload
+    def forward(self: "Composite[Whole[X], Whole[Y]]", x: X, /) -> Y: ...
+    @overload
+    def forward(
+        self: "Composite[Indices, tuple[B]]", x: Tensor[tuple[*R], Integer, D], /
+    ) -> Tensor[tuple[*R, B], Any, D]: ...
+    @overload
+    def forward(
+        self: "Composite[Batched, tuple[B]]", x: Tensor[tuple[N, *R], F, D], /
+    ) -> Tensor[tuple[N, B], F, D]: ...
+
+    @overload
+    def forward(
+        self: "Composite[Image[Kept], Image[Kept]]", x: Tensor[tuple[N, C, H, W], F, D], /
+    ) -> Tensor[tuple[N, C, H, W], F, D]: ...
+    @overload
+    def forward(
+        self: "Composite[Image[Kept], Image[Kept]]", x: Tensor[tuple[N, C, X, Y], F, D], /
+    ) -> Tensor[tuple[N, C, int, int], F, D]: ...
+    @overload
+    def forward(
+        self: "Composite[Image[Kept], tuple[Kept]]", x: Tensor[tuple[N, C, X, Y], F, D], /
+    ) -> Tensor[tuple[N, C], F, D]: ...
+    @overload
+    def forward(
+        self: "Composite[Image[Kept], tuple[B]]", x: Tensor[tuple[N, C, X, Y], F, D], /
+    ) -> Tensor[tuple[N, B], F, D]: ...
+    @overload
+    def forward(
+        self: "Composite[Image[A], Image[B]]", x: Tensor[tuple[N, A, H, W], F, D], /
+    ) -> Tensor[tuple[N, B, H, W], F, D]: ...
+    @overload
+    def forward(
+        self: "Composite[Image[A], Image[B]]", x: Tensor[tuple[N, A, X, Y], F, D], /
+    ) -> Tensor[tuple[N, B, int, int], F, D]: ...
+    @overload
+    def forward(
+        self: "Composite[Image[A], tuple[B]]", x: Tensor[tuple[N, A, X, Y], F, D], /
+    ) -> Tensor[tuple[N, B], F, D]: ...
+
+    @overload
+    def forward(
+        self: "Composite[Signal[A], Signal[B]]", x: Tensor[tuple[N, A, W], F, D], /
+    ) -> Tensor[tuple[N, B, W], F, D]: ...
+    @overload
+    def forward(
+        self: "Composite[Signal[A], Signal[B]]", x: Tensor[tuple[N, A, X], F, D], /
+    ) -> Tensor[tuple[N, B, int], F, D]: ...
+    @overload
+    def forward(
+        self: "Composite[Signal[A], tuple[B]]", x: Tensor[tuple[N, A, X], F, D], /
+    ) -> Tensor[tuple[N, B], F, D]: ...
+
+    @overload
+    def forward(
+        self: "Composite[tuple[A], Several[B, C]]", x: Tensor[tuple[*R, A], F, D], /
+    ) -> tuple[Tensor[tuple[*R, B], F, D], Tensor[tuple[*R, C], F, D]]: ...
+    @overload
+    def forward(
+        self: "Composite[tuple[A], Several[B, C, Z]]", x: Tensor[tuple[*R, A], F, D], /
+    ) -> tuple[
+        Tensor[tuple[*R, B], F, D], Tensor[tuple[*R, C], F, D], Tensor[tuple[*R, Z], F, D]
+    ]: ...
+    @overload
+    def forward(
+        self: "Composite[Image[A], Several[B, C]]", x: Tensor[tuple[N, A, X, Y], F, D], /
+    ) -> tuple[Tensor[tuple[N, B], F, D], Tensor[tuple[N, C], F, D]]: ...
+    @overload
+    def forward(
+        self: "Composite[Image[A], Several[B, C, Z]]", x: Tensor[tuple[N, A, X, Y], F, D], /
+    ) -> tuple[Tensor[tuple[N, B], F, D], Tensor[tuple[N, C], F, D], Tensor[tuple[N, Z], F, D]]: ...
+    @overload
+    def forward(
+        self: "Composite[Several[A, C], tuple[B]]",
+        x: tuple[Tensor[tuple[*R, A], F, D], Tensor[tuple[*R, C], F, D]],
+        /,
+    ) -> Tensor[tuple[*R, B], F, D]: ...
+    @overload
+    def forward(
+        self: "Composite[Several[A, C, Z], tuple[B]]",
+        x: tuple[
+            Tensor[tuple[*R, A], F, D], Tensor[tuple[*R, C], F, D], Tensor[tuple[*R, Z], F, D]
+        ],
+        /,
+    ) -> Tensor[tuple[*R, B], F, D]: ...
+    def forward(self, x: Any, /) -> Any:
+        """Apply the members."""
+        return self._apply(x)
+
+    def _apply(self, x: Any) -> Any:
+        raise NotImplementedError

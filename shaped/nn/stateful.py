@@ -1,0 +1,87 @@
+"""The part of `Module` that concerns its parameters, its buffers and its mode."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Self
+
+from shaped import dtypes
+from shaped.dtypes import Floating
+from shaped.nn import mode, summary, tree
+from shaped.nn.parameter import Buffer, Parameter, Variable
+from shaped.nn.persistent import Persistent
+from shaped.result import Result, attempt
+from shaped.tensor.device import Device
+from shaped.tensor.ops import conversion
+from shaped.tensor.ops.tracing import detach
+from shaped.tensor.value import Value
+
+
+class Stateful(Persistent):
+    """A tree of variables, which can be trained, frozen, moved and converted."""
+
+    __slots__ = ()
+
+    def training(self, *, stochastic: bool = True) -> AbstractContextManager[None, None]:
+        """A block, in this thread, in which the parameters are traced.
+
+        Dropout and batch statistics are on inside it, unless `stochastic` is false.
+        """
+        modules, variables = tree.contents(self)
+        marks = [x._mark for x in variables.values() if isinstance(x, Parameter)]
+        return mode.Training(marks, modules.values(), stochastic)
+
+    @property
+    def is_stochastic(self) -> bool:
+        """Whether this module should now use dropout and batch statistics."""
+        return id(self) in mode.current.stochastic
+
+    def parameters(self) -> dict[str, Parameter]:
+        """Every parameter by its path, such as `blocks.0.weight`. A tied one is listed once."""
+        return tree.distinct(tree.contents(self).variables, Parameter)
+
+    def buffers(self) -> dict[str, Buffer]:
+        """Every buffer by its path."""
+        return tree.distinct(tree.contents(self).variables, Buffer)
+
+    def freeze(self) -> Self:
+        """Take the parameters out of tracing and updates, and fix the batch statistics."""
+        return self._set_frozen(True)
+
+    def unfreeze(self) -> Self:
+        """Undo `freeze`."""
+        return self._set_frozen(False)
+
+    def _set_frozen(self, frozen: bool) -> Self:
+        for variable in tree.contents(self).variables.values():
+            variable._frozen = frozen
+        return self
+
+    def to(self, device: Device, /) -> Self:
+        """Move the parameters and buffers, in place. An optimizer's state follows them."""
+        return self._convert(lambda x: conversion.to(x, device))
+
+    def astype(self, dtype: type[Floating], /) -> Self:
+        """Convert the floating-point parameters and buffers, in place."""
+        dtypes.require("astype", dtypes.validate("astype", dtype), Floating, "dtype")
+        return self._convert(
+            lambda x: conversion.astype(x, dtype) if issubclass(x._spec.dtype, Floating) else x
+        )
+
+    def try_to(self, device: Device, /) -> Result[Self]:
+        """`to`, returning a device failure as an `Err`. Nothing has moved then."""
+        return attempt(self.to, device)
+
+    def try_astype(self, dtype: type[Floating], /) -> Result[Self]:
+        """`astype`, returning a device failure as an `Err`. Nothing has changed then."""
+        return attempt(self.astype, dtype)
+
+    def _convert(self, change: Callable[[Value], Value]) -> Self:
+        variables = tree.distinct(tree.contents(self).variables, Variable).values()
+        changed = [change(detach(variable)) for variable in variables]
+        for variable, value in zip(variables, changed, strict=True):
+            if value._spec is not variable._spec:
+                variable._rebind(value._data, value._spec)
+        return self
+
+    def __repr__(self) -> str:
+        return summary.outline(self)
