@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from shaped.dims import ONE, Shape, describe, describe_dim
+from shaped.dtypes import Floating
 from shaped.errors import ShapeError
 from shaped.ir.layout import Layout
 from shaped.ir.primitives import copy
@@ -153,6 +154,8 @@ def _broadcast_to(specs: Specs, *target: int) -> Plan:
     (x,) = specs
     places, shape = matching.embed("broadcast_to", x.shape, target)
     out = x.viewed(shape, x.layout.spread(places, len(shape)).strides)
+    if not issubclass(x.dtype, Floating):
+        return Plan(out, None)
     undo = summing(shape, x, places)
     return Plan(out, None, each(Partial(lambda g: apply(undo, (g,)))))
 

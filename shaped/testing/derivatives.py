@@ -1,0 +1,80 @@
+"""Gradients, twice over: from the tape, and from finite differences of the oracle.
+
+Both differentiate one scalar: the sum of an op's results, each element times its own weight.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from shaped.autodiff.tape import Node
+from shaped.tensor.ops.creation import zeros
+from shaped.tensor.ops.tracing import backward
+from shaped.tensor.value import Value
+from shaped.testing.trial import Array
+
+Objective: TypeAlias = Callable[[Sequence[Array]], float]
+
+_MOST_PROBES = 48
+"""For each operand. A larger one is probed at its ends, and at random."""
+
+
+class _Weighing(Node):
+    """A weighted sum on the tape. Only its gradient is needed, which takes no kernel."""
+
+    __slots__ = ("weights",)
+
+    def __init__(self, parents: Sequence[Node], weights: Sequence[Value]) -> None:
+        super().__init__(parents, None)
+        self.weights = weights
+
+    def pull(self, gradient: Value, trace: bool) -> Sequence[Value]:
+        return self.weights
+
+
+def pulled(
+    results: Sequence[Any], weights: Sequence[Any], wanted: Sequence[Any], *, trace: bool = False
+) -> list[Any]:
+    """The tape's gradient in each of `wanted`. One that it does not reach gets zeros."""
+    pairs = zip(results, weights, strict=True)
+    live = [(y._history, w) for y, w in pairs if isinstance(y._history, Node)]
+    total = zeros(wanted[0].device, ())
+    total._history = _Weighing([node for node, _ in live], [w for _, w in live])
+    found = backward(total, trace=trace)
+    return [found[x] if x in found else zeros(x.device, x.shape, x.dtype) for x in wanted]
+
+
+def moved(arrays: Sequence[Array], directions: dict[int, Array], step: float) -> list[Array]:
+    """The operands, each a step further in its direction."""
+    return [x + step * directions[i] if i in directions else x for i, x in enumerate(arrays)]
+
+
+def along(objective: Objective, directions: dict[int, Array], step: float) -> Objective:
+    """The derivative of `objective`, as the operands move in their directions."""
+
+    def derivative(arrays: Sequence[Array]) -> float:
+        ahead, behind = (objective(moved(arrays, directions, h)) for h in (step, -step))
+        return (ahead - behind) / (2 * step)
+
+    return derivative
+
+
+def differences(objective: Objective, arrays: Sequence[Array], position: int, step: float) -> Array:
+    """The gradient in one operand. It is NaN where it was not probed, and at a kink."""
+    x, here = arrays[position], objective(arrays)
+    gradient = np.full(x.shape, np.nan)
+    probes = list(range(x.size))
+    if x.size > _MOST_PROBES:
+        inner = np.random.default_rng(0).choice(probes[1:-1], _MOST_PROBES - 2, replace=False)
+        probes = [0, *inner, x.size - 1]
+    for probe in probes:
+        values = []
+        for h in (step, -step):
+            nudged = np.array(x, order="C")
+            nudged.flat[probe] += h
+            values.append(objective([*arrays[:position], nudged, *arrays[position + 1 :]]))
+        right, left = (values[0] - here) / step, (here - values[1]) / step
+        if abs(right - left) <= 100 * step * (1 + abs(right)):
+            gradient.flat[probe] = (right + left) / 2
+    return gradient
