@@ -1,6 +1,17 @@
-"""Optimizer updates: from a parameter, its gradient and its state, to the new ones."""
+"""Optimizer updates: from a parameter, its gradient and its state, to the new ones.
 
-from shaped.ir.scalar import Scalar, sqrt, where
+An update returns the new parameter, and replaces the entries of `state`. Which entries there are
+chooses its variant, such as momentum. All else arrives as numbers, so one kernel serves every step.
+"""
+
+import math
+from typing import TypeAlias, TypeVar
+
+from shaped.dtypes import Dtype, bf16, f32, i32
+from shaped.ir.scalar import Scalar, bitcast, maximum, round, shift_right, sqrt, where
+
+State: TypeAlias = dict[str, Scalar]
+N = TypeVar("N", float, Scalar)
 
 
 def _decayed(g: Scalar, p: Scalar, decay: Scalar) -> Scalar:
@@ -8,45 +19,110 @@ def _decayed(g: Scalar, p: Scalar, decay: Scalar) -> Scalar:
     return where(decay == 0, g, g + decay * p)
 
 
-def sgd(p: Scalar, g: Scalar, lr: Scalar, decay: Scalar) -> tuple[Scalar]:
-    """Plain gradient descent."""
-    return (p - lr * _decayed(g, p, decay),)
-
-
-def momentum(
+def sgd(
     p: Scalar,
     g: Scalar,
-    velocity: Scalar,
+    state: State,
+    step: Scalar,
     lr: Scalar,
     decay: Scalar,
     keep: Scalar,
     take: Scalar,
     nesterov: Scalar,
-) -> tuple[Scalar, Scalar]:
-    """Gradient descent along a velocity, which keeps part of itself and takes part of `g`."""
+) -> Scalar:
+    """Gradient descent, along a `velocity` if there is one. That starts as the first `g`."""
     g = _decayed(g, p, decay)
-    velocity = keep * velocity + take * g
-    return p - lr * where(nesterov != 0, g + keep * velocity, velocity), velocity
+    if "velocity" in state:
+        velocity = state["velocity"] = keep * state["velocity"] + where(step == 1, 1, take) * g
+        g = where(nesterov != 0, g + keep * velocity, velocity)
+    return p - lr * g
+
+
+def rmsprop(
+    p: Scalar,
+    g: Scalar,
+    state: State,
+    step: Scalar,
+    lr: Scalar,
+    decay: Scalar,
+    keep: Scalar,
+    rate: Scalar,
+    eps: Scalar,
+) -> Scalar:
+    """Descent along `g` over its running root mean square, centred if there is a `mean`."""
+    g = _decayed(g, p, decay)
+    spread = state["square"] = (1 - rate) * state["square"] + rate * g * g
+    if "mean" in state:
+        mean = state["mean"] = (1 - rate) * state["mean"] + rate * g
+        spread = maximum(spread - mean * mean, 0)  # Rounding can take the difference below zero.
+    g = g / (sqrt(spread) + eps)
+    if "velocity" in state:
+        g = state["velocity"] = keep * state["velocity"] + g
+    return p - lr * g
 
 
 def adam(
     p: Scalar,
     g: Scalar,
-    mean: Scalar,
-    square: Scalar,
+    state: State,
     step_size: Scalar,
-    decay: Scalar,
-    shrink: Scalar,
+    unbias: Scalar,
     mean_rate: Scalar,
     square_rate: Scalar,
-    unbias: Scalar,
     eps: Scalar,
-) -> tuple[Scalar, Scalar, Scalar]:
-    """Adam. `decay` is its L2 penalty, and `shrink` is AdamW's factor on the parameter.
-
-    The rates are 1 - β. `step_size` and `unbias` carry the bias corrections of the two moments.
-    """
+    decay: Scalar,
+    shrink: Scalar,
+) -> Scalar:
+    """Adam, or with a `peak`, AMSGrad. `decay` is an L2 penalty, and `shrink` AdamW's factor."""
     g = _decayed(g, p, decay)
-    mean = (1 - mean_rate) * mean + mean_rate * g
-    square = (1 - square_rate) * square + square_rate * g * g
-    return p * shrink - step_size * mean / (sqrt(square) * unbias + eps), mean, square
+    mean = state["mean"] = (1 - mean_rate) * state["mean"] + mean_rate * g
+    square = state["square"] = (1 - square_rate) * state["square"] + square_rate * g * g
+    if "peak" in state:
+        square = state["peak"] = maximum(state["peak"], square)
+    return p * shrink - step_size * mean / (sqrt(square) * unbias + eps)
+
+
+def adam_coefficients(step: N, lr: N, beta1: N, beta2: N, *others: N) -> tuple[N, ...]:
+    """The numbers that `adam` takes. The first two undo the moments' bias towards zero."""
+    return lr / (1 - beta1**step), (1 - beta2**step) ** -0.5, 1 - beta1, 1 - beta2, *others
+
+
+def refined(p: Scalar, master: Scalar, dtype: Dtype) -> Scalar:
+    """A half-precision parameter in full: its f32 master, wherever that still rounds to it.
+
+    So a master needs no first value, and no notice that the parameter was assigned or loaded.
+    """
+    return where(_rounded(master, dtype) == p, master, p)
+
+
+def _rounded(x: Scalar, dtype: Dtype) -> Scalar:
+    """The nearest value of a half type, with ties to even, as far as the type reaches."""
+    dropped, bits = 16 if dtype is bf16 else 13, bitcast(x, i32)
+    unit = 1 << dropped
+    normal = bitcast((bits + (unit // 2 - 1) + (shift_right(bits, dropped) & 1)) & -unit, f32)
+    if dtype is bf16:
+        return normal
+    return where(abs(x) < 2.0**-14, round(x * 2.0**24) * 2.0**-24, normal)
+
+
+def overflowed(g: Scalar) -> Scalar:
+    """1 for an infinity or a NaN, and else 0."""
+    return where(abs(g) < math.inf, 0, 1).astype(f32)
+
+
+def loss_scale(
+    overflow: Scalar,
+    scale: Scalar,
+    streak: Scalar,
+    growth: Scalar,
+    backoff: Scalar,
+    interval: Scalar,
+) -> tuple[Scalar, Scalar]:
+    """The next loss scale, and how many steps in a row have gone without overflow or growth.
+
+    The scale stays finite and above zero, since it could not come back from either.
+    """
+    due = streak + 1 >= interval
+    grown = where(due & (scale * growth < math.inf), scale * growth, scale)
+    shrunk = maximum(scale * backoff, 2.0**-24)
+    return where(overflow, shrunk, grown), where(overflow | due, 0, streak + 1)

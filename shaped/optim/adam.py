@@ -1,15 +1,19 @@
 """Adam and AdamW."""
 
-import math
+from typing import Unpack
 
 from shaped.formulas import updates
 from shaped.nn.module import Module
 from shaped.optim import fused
-from shaped.optim.optimizer import Optimizer, Unused
+from shaped.optim.optimizer import Optimizer, Options
+from shaped.optim.settings import Setting, Settings
 
 
 class Adam(Optimizer):
     """Adam. Its `weight_decay` is an L2 penalty, added to the gradient."""
+
+    betas = Setting[tuple[float, float]]()
+    eps = Setting[float]()
 
     def __init__(
         self,
@@ -20,25 +24,20 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
-        unused: Unused = "raise",
+        amsgrad: bool = False,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(model, lr=lr, unused=unused)
-        first, second = (self._bounded("each of betas", beta, below=1) for beta in betas)
-        self.betas = first, second
-        self.eps = self._bounded("eps", eps)
-        self.weight_decay = self._bounded("weight_decay", weight_decay)
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(model, settings, options)
+        moments = ("mean", "square", "peak") if amsgrad else ("mean", "square")
+        self._rule = fused.Rule(updates.adam, moments, 7, updates.adam_coefficients)
 
-    def _formula(self) -> tuple[fused.Update, int]:
-        return updates.adam, 2
+    def _row(self, lr: float, settings: Settings) -> tuple[float, ...]:
+        return lr, *settings["betas"], settings["eps"], *self._decay(lr, settings["weight_decay"])
 
-    def _numbers(self, step: int) -> tuple[float, ...]:
-        first, second = self.betas
-        step_size, unbias = self.lr / (1 - first**step), 1 / math.sqrt(1 - second**step)
-        return step_size, *self._decay(), 1 - first, 1 - second, unbias, self.eps
-
-    def _decay(self) -> tuple[float, float]:
+    def _decay(self, lr: float, weight_decay: float) -> tuple[float, float]:
         """The L2 penalty, and the factor that shrinks the parameter."""
-        return self.weight_decay, 1.0
+        return weight_decay, 1.0
 
 
 class AdamW(Adam):
@@ -53,11 +52,18 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
-        unused: Unused = "raise",
+        amsgrad: bool = False,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(
-            model, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, unused=unused
+            model,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            **options,
         )
 
-    def _decay(self) -> tuple[float, float]:
-        return 0.0, 1 - self.lr * self.weight_decay
+    def _decay(self, lr: float, weight_decay: float) -> tuple[float, float]:
+        return 0.0, 1 - lr * weight_decay

@@ -1,62 +1,121 @@
 """What all optimizers share: checking gradients, keeping state, and applying an update whole."""
 
-import math
 from abc import ABC, abstractmethod
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, TypedDict
 
-from shaped.dtypes import compute_type
+from shaped.dtypes import Floating, f16
 from shaped.errors import TapeError
 from shaped.nn.module import Module
 from shaped.nn.parameter import Buffer, Parameter, Variable, owns_memory
-from shaped.optim import fused
+from shaped.optim import fused, groups
+from shaped.optim.groups import Group
+from shaped.optim.scaling import LossScale
+from shaped.optim.schedules import Schedule
+from shaped.optim.settings import Setting, Settings, bounded, checked
 from shaped.result import Result, attempt
 from shaped.tensor.dispatch import apply_all
 from shaped.tensor.gradients import Gradients
 from shaped.tensor.ops import conversion, creation
+from shaped.tensor.ops.tracing import backward
+from shaped.tensor.spec import Spec
+from shaped.tensor.tensor import Tensor
 from shaped.tensor.value import Value
 
 Unused: TypeAlias = Literal["raise", "skip"]
 """What to do about a parameter that has no gradient."""
 
 
-class State(NamedTuple):
-    """What an optimizer remembers of one parameter. Half-precision ones get f32 tensors."""
+class Options(TypedDict, total=False):
+    """The keywords that every optimizer takes."""
 
-    steps: int
-    tensors: tuple[Buffer, ...]
+    groups: Iterable[Group]
+    schedule: Schedule | None
+    loss_scale: LossScale | None
+    unused: Unused
+
+
+@dataclass(slots=True, eq=False)
+class State:
+    """What an optimizer remembers of one parameter."""
+
+    group: Group | None
+    steps: int = 0
+    tensors: dict[str, Buffer] = field(default_factory=dict)
+    """Those that `fused.kept` lists. Each starts as zeros."""
+    fitted: Spec | None = None
+    """The parameter's spec when the tensors were last made to suit it."""
+
+    def __reduce__(self) -> tuple[type["State"], tuple[object, ...]]:
+        return State, (self.group, self.steps, self.tensors)
 
 
 class Optimizer(ABC):
-    """Updates the parameters of one model, apart from frozen ones. `lr` may be changed at will."""
+    """Updates the parameters of one model, apart from frozen ones.
 
-    def __init__(self, model: Module, /, *, lr: float, unused: Unused = "raise") -> None:
+    `lr` and the other numeric settings may be changed between steps. `groups` gives some
+    parameters settings of their own, and `schedule` multiplies every learning rate.
+    """
+
+    lr = Setting[float]()
+    weight_decay = Setting[float]()
+
+    _rule: fused.Rule
+
+    def __init__(self, model: Module, settings: Settings, options: Options) -> None:
+        name = self._name = type(self).__name__
         if not isinstance(model, Module):
-            raise TypeError(
-                f"{type(self).__name__}: takes the model itself, not {type(model).__name__}"
-            )
+            raise TypeError(f"{name}: takes the model itself, not {type(model).__name__}")
         if not model.parameters():
-            raise ValueError(f"{type(self).__name__}: the model has no parameters")
+            raise ValueError(f"{name}: the model has no parameters")
+        for keyword in options.keys() - Options.__optional_keys__:
+            raise TypeError(f"{name}: got an unexpected keyword argument {keyword!r}")
         self.model = model
-        self.lr = lr
-        self._unused = _validate(unused)
+        self.schedule = options.get("schedule")
+        self._loss_scale = options.get("loss_scale")
+        if not isinstance(self._loss_scale, LossScale | None):
+            raise TypeError(f"{name}: loss_scale must be a LossScale, not {self._loss_scale!r}")
+        self._unused = _validate(options.get("unused", "raise"))
+        self._settings = checked(name, settings)
+        self._groups = tuple(options.get("groups", ()))
+        self._group_of = groups.assign(name, model, self._groups)
         self._states: dict[Parameter, State] = {}
+        self._steps = 0
+        for group in self._groups:
+            self._settings_of(group)
+        self._factor()
 
     @property
-    def lr(self) -> float:
-        """The learning rate."""
-        return self._lr
+    def groups(self) -> tuple[Group, ...]:
+        """The parameter groups."""
+        return self._groups
 
-    @lr.setter
-    def lr(self, value: float) -> None:
-        self._lr = self._bounded("lr", value)
+    @property
+    def loss_scale(self) -> LossScale | None:
+        """The loss scale, if there is one."""
+        return self._loss_scale
 
-    @abstractmethod
-    def _formula(self) -> tuple[fused.Update, int]:
-        """The update, and how many state tensors it keeps for each parameter."""
+    @property
+    def steps(self) -> int:
+        """How many updates there have been, counting any that overflowed."""
+        return self._steps
 
-    @abstractmethod
-    def _numbers(self, step: int) -> tuple[float, ...]:
-        """The formula's numbers at a parameter's `step`, which is 1 for the first."""
+    @property
+    def scheduled_lr(self) -> float:
+        """`lr`, times the schedule's factor for the next update."""
+        return self.lr * self._factor()
+
+    def backward(self, loss: Tensor[tuple[()], Floating, Any], /) -> Gradients:
+        """`loss.backward()`, under the loss scale if there is one.
+
+        The scale is already divided out, in f32, so the gradients can be added and clipped.
+        """
+        return backward(loss) if self._loss_scale is None else self._loss_scale._backward(loss)
+
+    def try_backward(self, loss: Tensor[tuple[()], Floating, Any], /) -> Result[Gradients]:
+        """`backward`, returning a device failure as an `Err`."""
+        return attempt(self.backward, loss)
 
     def update(self, grads: Gradients, /, *, unused: Unused | None = None) -> None:
         """Take one step. It is applied to every parameter, or, if this raises, to none.
@@ -64,42 +123,106 @@ class Optimizer(ABC):
         A gradient that is missing, stale or partial is a `TapeError`. With `unused="skip"`, a
         parameter that has no gradient is left as it is.
         """
-        gradients = self._checked(grads, _validate(unused or self._unused))
-        if not gradients:
+        parameters, gradients = self._checked(grads, _validate(unused or self._unused))
+        if not parameters:
             return
-        formula, count = self._formula()
-        states = [self._state(parameter, count) for parameter in gradients]
-        steps = sorted({state.steps for state in states})
-        rows = [self._numbers(taken + 1) for taken in steps]
+        states = list(map(self._state, parameters))
+        variables: list[Variable] = []
+        for parameter, state in zip(parameters, states, strict=True):
+            variables.append(parameter)
+            variables += state.tensors.values()
+        if self._loss_scale is not None:
+            variables += self._loss_scale._variables(parameters[0]._spec.device)
 
-        operands: list[Value] = []
-        targets: list[Variable] = []
-        overwrite = {}
-        for (parameter, gradient), state in zip(gradients.items(), states, strict=True):
-            for variable in (parameter, *state.tensors):
-                if owns_memory(variable):
-                    overwrite[len(targets)] = len(operands)
-                targets.append(variable)
-                operands += (variable, gradient) if variable is parameter else (variable,)
-        op = fused.update(formula, len(rows[0]), *[steps.index(state.steps) for state in states])
-        results = apply_all(op, operands, [n for row in rows for n in row], overwrite)
-
-        for variable, result in zip(targets, results, strict=True):
+        op = fused.update(self._rule, len(parameters), self._loss_scale is not None)
+        overwrite = {i: i for i, variable in enumerate(variables) if owns_memory(variable)}
+        numbers = self._advance(states)
+        try:
+            results = apply_all(op, [*variables, *gradients], numbers, overwrite)
+        except BaseException:
+            self._retreat(states)
+            raise
+        for variable, result in zip(variables, results, strict=True):
             variable._rebind(result._data, variable._spec)
-        for parameter, state in zip(gradients, states, strict=True):
-            self._states[parameter] = State(state.steps + 1, state.tensors)
 
     def try_update(self, grads: Gradients, /, *, unused: Unused | None = None) -> Result[None]:
         """`update`, returning a device failure as an `Err`. Nothing has changed then."""
         return attempt(self.update, grads, unused=unused)
 
-    def _checked(self, grads: Gradients, unused: Unused) -> dict[Parameter, Value]:
-        """The gradient of each parameter that is to be updated."""
+    def _advance(self, states: Sequence[State]) -> list[float]:
+        """Count one step for these parameters, and give its numbers. It is all that the host does.
+
+        If this raises, nothing has been counted.
+        """
+        factor, scale = self._factor(), self._loss_scale
+        rows: dict[tuple[Group | None, int], Sequence[float]] = {}
+        numbers: list[float] = []
+        for state in states:
+            key = state.group, state.steps
+            if key not in rows:
+                settings = self._settings_of(state.group)
+                row = state.steps + 1.0, *self._row(settings["lr"] * factor, settings)
+                rows[key] = self._rule.coefficients(*row) if scale is None else row
+            numbers += rows[key]
+        if scale is not None:
+            numbers += scale._numbers
+        self._count(states, 1)
+        return numbers
+
+    def _retreat(self, states: Sequence[State]) -> None:
+        """Undo `_advance`."""
+        self._count(states, -1)
+
+    def _count(self, states: Sequence[State], steps: int) -> None:
+        self._steps += steps
+        for state in states:
+            state.steps += steps
+
+    @abstractmethod
+    def _row(self, lr: float, settings: Settings) -> tuple[float, ...]:
+        """A parameter's row of numbers, after its step."""
+
+    def _factor(self) -> float:
+        if self.schedule is None:
+            return 1.0
+        if not callable(self.schedule):
+            raise TypeError(f"{self._name}: schedule must be callable, not {self.schedule!r}")
+        return bounded(self._name, "the schedule's factor", self.schedule(self._steps))
+
+    def _settings_of(self, group: Group | None) -> Settings:
+        if group is None:
+            return self._settings
+        for name in group._settings.keys() - self._settings.keys():
+            raise TypeError(f"{self._name}: has no {name}, which {group} sets")
+        return self._settings | group._settings
+
+    def _get(self, name: str) -> Any:
+        return self._settings[name]
+
+    def _set(self, name: str, value: Any) -> None:
+        self._settings |= checked(self._name, {name: value})
+
+    def _velocity(self) -> tuple[str, ...]:
+        """The state that momentum needs, if any parameter starts out with momentum."""
+        moving = any(self._settings_of(group)["momentum"] for group in (None, *self._groups))
+        return ("velocity",) if moving else ()
+
+    def _momentum(self, settings: Settings) -> float:
+        momentum: float = settings["momentum"]
+        if momentum and "velocity" not in self._rule.moments:
+            raise ValueError(
+                f"{self._name}: it was made without momentum, and so keeps no velocity. "
+                "Make it with a momentum, which may then be set to any value, also to 0."
+            )
+        return momentum
+
+    def _checked(self, grads: Gradients, unused: Unused) -> tuple[list[Parameter], list[Value]]:
+        """The parameters that are to be updated, and their gradients."""
         if not isinstance(grads, Gradients):
             raise TypeError(
                 f"update: takes what loss.backward() returns, not {type(grads).__name__}"
             )
-        stale, gradients = grads._stale(), {}
+        stale, parameters, gradients = grads._stale(), [], []
         for path, parameter in self.model.parameters().items():
             if parameter._frozen:
                 continue
@@ -114,33 +237,58 @@ class Optimizer(ABC):
                     f"update: {path} reached the loss off the tape, so its gradient would be "
                     "partial. Compute that term inside `with model.training():`, or detach() it."
                 )
-            if mark in grads._values:
-                gradients[parameter] = grads._values[mark]
-            elif unused == "raise":
+            gradient = grads._values.get(mark)
+            if gradient is None:
+                if unused == "skip":
+                    continue
                 raise TapeError(
                     f"update: {path} has no gradient, since the loss does not depend on it. "
                     'If that is meant, freeze() its module, or pass unused="skip".'
                 )
-        return gradients
+            if self._loss_scale is not None and gradient._spec.dtype is f16:
+                raise TapeError(
+                    f"update: the gradient of {path} was computed without the loss scale. "
+                    "Call opt.backward(loss) in place of loss.backward()."
+                )
+            parameters.append(parameter)
+            gradients.append(gradient)
+        return parameters, gradients
 
-    def _state(self, parameter: Parameter, count: int) -> State:
+    def _state(self, parameter: Parameter) -> State:
         """The parameter's state, on its present device and in its present precision."""
         spec, state = parameter._spec, self._states.get(parameter)
-        device, dtype = spec.device, compute_type(spec.dtype)
-        if state is None or len(state.tensors) != count:
-            zeros = (creation.zeros(device, spec.shape, dtype) for _ in range(count))
-            return State(0, tuple(map(Buffer, zeros)))  # type: ignore[arg-type]
-        if any(x._spec.device is not device or x._spec.dtype is not dtype for x in state.tensors):
-            moved = (conversion.astype(conversion.to(x, device), dtype) for x in state.tensors)
-            return State(state.steps, tuple(map(Buffer, moved)))  # type: ignore[arg-type]
+        if state is None:
+            state = self._states[parameter] = State(self._group_of.get(parameter))
+        if state.fitted is not spec:
+            state.tensors = {
+                name: _fitted(state.tensors.get(name), wanted)
+                for name, wanted in self._kept(spec).items()
+            }
+            state.fitted = spec
         return state
 
-    def _bounded(self, name: str, value: float, below: float = math.inf) -> float:
-        if not 0 <= value < below:
-            raise ValueError(
-                f"{type(self).__name__}: {name} must lie in [0, {below}), not at {value}"
-            )
-        return float(value)
+    def _kept(self, parameter: Spec) -> dict[str, Spec]:
+        """The spec of each of a parameter's state tensors."""
+        kept = fused.kept(self._rule, parameter.dtype, self._loss_scale is not None)
+        return {
+            name: parameter.dense(() if name == "skipped" else None, dtype)
+            for name, dtype in kept.items()
+        }
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value}" for name, value in self._settings.items())
+        return f"{self._name}({settings})"
+
+
+def _fitted(tensor: Buffer | None, spec: Spec) -> Buffer:
+    """A state tensor with this spec: the same one, converted in place, or else zeros."""
+    if tensor is None:
+        return Buffer(creation.zeros(spec.device, spec.shape, spec.dtype))  # type: ignore[arg-type]
+    if tensor._spec is not spec:
+        tensor._rebind(
+            conversion.astype(conversion.to(tensor, spec.device), spec.dtype)._data, spec
+        )
+    return tensor
 
 
 def _validate(unused: Unused) -> Unused:

@@ -1,13 +1,19 @@
 """Stochastic gradient descent."""
 
+from typing import Unpack
+
 from shaped.formulas import updates
 from shaped.nn.module import Module
 from shaped.optim import fused
-from shaped.optim.optimizer import Optimizer, Unused
+from shaped.optim.optimizer import Optimizer, Options
+from shaped.optim.settings import Setting, Settings
 
 
 class SGD(Optimizer):
     """Gradient descent, with optional momentum, Nesterov's look-ahead and an L2 penalty."""
+
+    momentum = Setting[float]()
+    dampening = Setting[float]()
 
     def __init__(
         self,
@@ -19,21 +25,21 @@ class SGD(Optimizer):
         dampening: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
-        unused: Unused = "raise",
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(model, lr=lr, unused=unused)
-        if nesterov and (not momentum or dampening):
+        settings = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+        }
+        super().__init__(model, settings, options)
+        if nesterov and (not self._velocity() or dampening):
             raise ValueError("SGD: nesterov needs a momentum, and no dampening")
-        self.momentum = self._bounded("momentum", momentum)
-        self.dampening = self._bounded("dampening", dampening)
-        self.weight_decay = self._bounded("weight_decay", weight_decay)
-        self.nesterov = nesterov
+        self._nesterov = float(nesterov)
+        self._rule = fused.Rule(updates.sgd, self._velocity(), width=6)
 
-    def _formula(self) -> tuple[fused.Update, int]:
-        return (updates.momentum, 1) if self.momentum else (updates.sgd, 0)
-
-    def _numbers(self, step: int) -> tuple[float, ...]:
-        if not self.momentum:
-            return self.lr, self.weight_decay
-        take = 1.0 if step == 1 else 1 - self.dampening
-        return self.lr, self.weight_decay, self.momentum, take, float(self.nesterov)
+    def _row(self, lr: float, settings: Settings) -> tuple[float, ...]:
+        momentum = self._momentum(settings)
+        take = 1 - settings["dampening"] if momentum else 1.0
+        return lr, settings["weight_decay"], momentum, take, self._nesterov

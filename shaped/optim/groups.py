@@ -1,0 +1,85 @@
+"""Parameter groups."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+from shaped.nn.module import Module
+from shaped.nn.parameter import Parameter
+from shaped.optim.settings import Setting, checked
+from shaped.tensor.value import Value
+
+Members: TypeAlias = Module | Parameter | Iterable[Module | Parameter]
+
+
+class _Overrides(TypedDict, total=False):
+    lr: float
+    weight_decay: float
+    momentum: float
+    dampening: float
+    alpha: float
+    betas: tuple[float, float]
+    eps: float
+
+
+class Group:
+    """Parameters with settings of their own: a module's, or any that are listed.
+
+    A setting that is None follows the optimizer's. Each may be changed between steps.
+    """
+
+    __slots__ = ("_parameters", "_settings")
+
+    lr = Setting[float | None]()
+    weight_decay = Setting[float | None]()
+    momentum = Setting[float | None]()
+    dampening = Setting[float | None]()
+    alpha = Setting[float | None]()
+    betas = Setting[tuple[float, float] | None]()
+    eps = Setting[float | None]()
+
+    def __init__(self, members: Members, /, **settings: Unpack[_Overrides]) -> None:
+        self._parameters = tuple(dict.fromkeys(_parameters(members)))
+        self._settings = checked("Group", {k: v for k, v in settings.items() if v is not None})
+
+    def _get(self, name: str) -> Any:
+        return self._settings.get(name)
+
+    def _set(self, name: str, value: Any) -> None:
+        if value is None:
+            self._settings.pop(name, None)
+        else:
+            self._settings |= checked("Group", {name: value})
+
+    def __repr__(self) -> str:
+        settings = "".join(f", {name}={value}" for name, value in self._settings.items())
+        return f"Group(<{len(self._parameters)} parameters>{settings})"
+
+
+def _parameters(members: object) -> Iterator[Parameter]:
+    if isinstance(members, Parameter):
+        yield members
+    elif isinstance(members, Module):
+        yield from members.parameters().values()
+    elif isinstance(members, dict):
+        yield from _parameters(members.values())
+    elif isinstance(members, Iterable) and not isinstance(members, str | Value):
+        for member in members:
+            yield from _parameters(member)
+    else:
+        raise TypeError(f"Group: takes modules and parameters, not {type(members).__name__}")
+
+
+def assign(owner: str, model: Module, groups: Iterable[Group]) -> dict[Parameter, Group]:
+    """The group of each parameter that has one."""
+    paths = {parameter: path for path, parameter in model.parameters().items()}
+    found: dict[Parameter, Group] = {}
+    for position, group in enumerate(groups):
+        if not isinstance(group, Group):
+            raise TypeError(f"{owner}: groups must be optim.Groups, not {type(group).__name__}")
+        for parameter in group._parameters:
+            if parameter not in paths:
+                raise ValueError(f"{owner}: group {position} has a parameter of another model")
+            if parameter in found:
+                raise ValueError(f"{owner}: {paths[parameter]} is in more than one group")
+            found[parameter] = group
+    return found

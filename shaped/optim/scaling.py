@@ -1,0 +1,73 @@
+"""Loss scaling, which keeps small f16 gradients from rounding to zero."""
+
+from typing import Any
+
+from shaped.dtypes import compute_type, f32, i64
+from shaped.nn.parameter import Buffer
+from shaped.optim.settings import bounded, whole
+from shaped.tensor.cpu import Cpu
+from shaped.tensor.dispatch import apply
+from shaped.tensor.gradients import Gradients
+from shaped.tensor.ops import conversion
+from shaped.tensor.ops.tracing import backward, detach
+from shaped.tensor.plan import Plan, Specs, operation
+from shaped.tensor.spec import Place
+from shaped.tensor.sweep import Sweep, elements, per_point, suffix
+from shaped.tensor.tensor import Tensor
+from shaped.tensor.value import Value, spec_of
+
+
+class LossScale:
+    """A factor on the loss, for `opt.backward`. An update whose gradients overflow is skipped.
+
+    The factor shrinks after each such update, and grows after `growth_interval` others in a row.
+    The device decides all this by itself, so the host never waits for it.
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**15,  # The largest power of two that an f16 loss can pass back.
+        *,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+    ) -> None:
+        if not bounded("LossScale", "init_scale", init_scale, below=2.0**127) >= 2.0**-24:
+            raise ValueError(f"LossScale: init_scale must be at least 2**-24, not {init_scale}")
+        if bounded("LossScale", "growth_factor", growth_factor) < 1:
+            raise ValueError(f"LossScale: growth_factor must be at least 1, not {growth_factor}")
+        if not 0 < bounded("LossScale", "backoff_factor", backoff_factor) <= 1:
+            raise ValueError(
+                f"LossScale: backoff_factor must lie in (0, 1], not at {backoff_factor}"
+            )
+        interval = whole("LossScale", "growth_interval", growth_interval, least=1)
+        self._numbers = float(growth_factor), float(backoff_factor), float(interval)
+        self._scale: Buffer[Any] = Buffer(Cpu().full((), init_scale, f32))
+        self._streak: Buffer[Any] = Buffer(Cpu().zeros((), i64))
+
+    @property
+    def value(self) -> Tensor[tuple[()], f32]:
+        """The factor that the next loss gets."""
+        return detach(self._scale)  # type: ignore[return-value]
+
+    def _variables(self, device: Place) -> tuple[Buffer, Buffer]:
+        """The scale and its streak, which follow the model to its device."""
+        for variable in self._scale, self._streak:
+            if variable._spec.device is not device:
+                moved = conversion.to(variable, device)
+                variable._rebind(moved._data, moved._spec)
+        return self._scale, self._streak
+
+    def _backward(self, loss: Value) -> Gradients:
+        scale = conversion.to(self._scale, spec_of("backward", loss).device)
+        scaled = backward(apply(_rescale(False), (loss, scale)))
+        return scaled._each(lambda gradient: apply(_rescale(True), (gradient, scale)))
+
+
+@operation
+def _rescale(specs: Specs, undo: bool) -> Plan:
+    """Multiply by the scale, or divide. The result is never of a half type, which would lose it."""
+    (x, scale), shape = elements(specs), specs[0].shape
+    value = x * (1 / scale).astype(x.dtype) if undo else x * scale.astype(x.dtype)
+    out = per_point(value, compute_type(specs[0].dtype), shape)
+    return Sweep("loss_scale", shape, (suffix(shape, shape), ()), (out,)).plan(specs)

@@ -1,0 +1,77 @@
+"""An optimizer's numeric settings, which are checked whenever they are set."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+Settings: TypeAlias = dict[str, Any]
+
+
+def bounded(owner: str, name: str, value: object, below: float = math.inf) -> float:
+    """`value`, if it is a number from 0 up to `below`."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{owner}: {name} must be a number, not {type(value).__name__}")
+    if not 0 <= float(value) < below:
+        raise ValueError(f"{owner}: {name} must lie in [0, {below}), not at {value}")
+    return float(value)
+
+
+def whole(owner: str, name: str, value: object, least: int) -> int:
+    """`value`, if it is a whole number of at least `least`."""
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{owner}: {name} must be an int, not {type(value).__name__}")
+    if int(value) < least:
+        raise ValueError(f"{owner}: {name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def _fraction(owner: str, name: str, value: object) -> float:
+    if bounded(owner, name, value) > 1:
+        raise ValueError(f"{owner}: {name} must lie in [0, 1], not at {value}")
+    return bounded(owner, name, value)
+
+
+def _betas(owner: str, name: str, value: object) -> tuple[float, ...]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{owner}: betas must be a pair of numbers, not {value!r}")
+    return tuple(bounded(owner, "each of betas", beta, below=1) for beta in value)
+
+
+_CHECKS: dict[str, Callable[[str, str, object], Any]] = {
+    "lr": bounded,
+    "weight_decay": bounded,
+    "momentum": bounded,
+    "dampening": _fraction,
+    "alpha": _fraction,
+    "betas": _betas,
+    "eps": bounded,
+}
+
+
+def checked(owner: str, settings: Settings) -> Settings:
+    """`settings` as plain floats, if each has a name and a value that an optimizer takes."""
+    for name in settings.keys() - _CHECKS:
+        raise TypeError(f"{owner}: {name} is not one of the settings: {', '.join(_CHECKS)}")
+    return {name: _CHECKS[name](owner, name, value) for name, value in settings.items()}
+
+
+class _Configured(Protocol):
+    def _get(self, name: str) -> Any: ...
+    def _set(self, name: str, value: Any) -> None: ...
+
+
+class Setting(Generic[T]):
+    """An attribute that is one of its owner's settings."""
+
+    def __set_name__(self, kind: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, owner: _Configured, kind: type | None = None) -> T:
+        value: Any = self if owner is None else owner._get(self._name)
+        return value  # type: ignore[no-any-return]
+
+    def __set__(self, owner: _Configured, value: T) -> None:
+        owner._set(self._name, value)
