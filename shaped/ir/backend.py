@@ -58,6 +58,10 @@ class Backend(ABC):
         program = primitive if isinstance(primitive, Program) else self.lower(primitive)
         return self.build(primitive) if program is None else self.link(self.flatten(program))
 
+    def replayable(self, program: Program) -> Kernel:
+        """The kernel for a whole recorded step, which is worth more preparation than one op."""
+        return self.compile(program)
+
     def link(self, program: Program) -> Kernel:
         """One kernel for a flat program. Override this to launch all its steps at once."""
         steps = [(self.build(step.primitive), step) for step in program.steps]

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shaped.dtypes import Dtype
+from shaped.dtypes import Dtype, f64
 from shaped.ir import scalar
 from shaped.ir.expr import Expr
 from shaped.ir.layout import Layout, Loop, Sizes, Strides, coalesce
@@ -16,6 +16,17 @@ from shaped.ir.layout import Layout, Loop, Sizes, Strides, coalesce
 
 class Primitive:
     """A unit of work on buffers."""
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """The layout of each buffer, in order."""
+        fields = (x if type(x) is tuple else (x,) for x in vars(self).values())
+        return [x for group in fields for x in group if isinstance(x, Layout)]
+
+    @property
+    def number_types(self) -> tuple[Dtype, ...]:
+        """`f64` or `i64`, for each Python number that the kernel is passed."""
+        return tuple(getattr(self, "numbers", ()))
 
     def decompose(self) -> "Program | None":
         """The same work in simpler primitives, for a backend with no kernel of its own for it."""
@@ -42,7 +53,6 @@ class Map(Primitive):
     folded: tuple[int, ...] = ()
     counters: tuple[Strides, ...] = ()
     numbers: tuple[Dtype, ...] = ()
-    """`f64` or `i64`, for each Python number that the kernel is passed."""
     name: str = field(default="map", compare=False)
 
     @property
@@ -176,6 +186,20 @@ class Program(Primitive):
     steps: tuple[Step, ...]
     scratch: int = 0
     independent: bool = False
+
+    @property
+    def slots(self) -> int:
+        """How many buffers it is called with."""
+        return 1 + max((ref.slot for step in self.steps for ref in step.buffers), default=-1)
+
+    @property
+    def number_types(self) -> tuple[Dtype, ...]:
+        types = {
+            position: dtype
+            for step in self.steps
+            for position, dtype in zip(step.numbers, step.primitive.number_types, strict=False)
+        }
+        return tuple(types.get(position, f64) for position in range(1 + max(types, default=-1)))
 
 
 ALIGNMENT = 64

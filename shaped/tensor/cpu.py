@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import final
 
+from shaped.backends.llvm import LlvmBackend
 from shaped.backends.numpy import NumpyBackend
 from shaped.tensor.device import Device
 from shaped.tensor.spec import Place
@@ -60,7 +61,9 @@ _DEFAULTS = (True, None, None)
 def _create(native: bool, threads: int | None, memory_limit: int | None) -> Cpu:
     device = object.__new__(Cpu)
     device._settings = native, threads, memory_limit
-    backend = NumpyBackend(memory_limit)
+    backend = (
+        LlvmBackend(threads or _cores(), memory_limit) if native else NumpyBackend(memory_limit)
+    )
     Device.__init__(device, backend)
     return device
 

@@ -1,0 +1,116 @@
+"""From IR to machine code for this processor. llvmlite is imported with the first kernel."""
+
+import functools
+import itertools
+import os
+import threading
+from typing import Any, NamedTuple
+
+from shaped.backends.llvm.builder import Function
+from shaped.errors import DeviceUnavailable, KernelError
+
+
+class Host(NamedTuple):
+    """What kernels are tuned for."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        """Whether an instruction set extension, by LLVM's name for it, can be used."""
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        """Whether it is x86-64. Anything else is treated as Arm is."""
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        """The width of a vector register."""
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers there are."""
+        return 16 if self.is_x86 and not self.has("avx512f") else 32
+
+
+@functools.cache
+def host() -> Host:
+    """This processor, less the features that start with any of SHAPED_CPU_DISABLE's words."""
+    llvm = _llvm()
+    try:
+        features = dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot list them on some Arm systems. The CPU's name implies them.
+        features = {}
+    disabled = tuple(os.environ.get("SHAPED_CPU_DISABLE", "").replace(",", " ").split())
+    flags = (
+        f"{'+' if on and not name.startswith(disabled) else '-'}{name}"
+        for name, on in features.items()
+    )
+    return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), ",".join(sorted(flags)))
+
+
+def _llvm() -> Any:
+    try:
+        import llvmlite.binding
+    except (ImportError, OSError) as error:
+        raise DeviceUnavailable(
+            f"Cpu() builds its kernels with llvmlite, which did not load: {error}. "
+            "Install it, or use Cpu(native=False)."
+        ) from error
+    return llvmlite.binding
+
+
+class _Engine:
+    def __init__(self) -> None:
+        self.llvm = llvm = _llvm()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        triple, cpu, features = host()
+        target = llvm.Target.from_triple(triple)
+        self.machine = target.create_target_machine(cpu, features, opt=2, jit=True)
+        self.jit = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self.machine)
+        # Worker threads may be inside this code as the interpreter exits, so it is never freed.
+        self.jit._dispose = lambda: None
+        bits = 8 * host().vector_bytes
+        self.attributes = f'\nattributes #0 = {{ nounwind "prefer-vector-width"="{bits}" }}'
+        self.names = (f"shaped_{number}" for number in itertools.count())
+
+    def load(self, function: Function) -> int:
+        llvm, name = self.llvm, next(self.names)
+        module = llvm.parse_assembly(function.text(name) + self.attributes, llvm.create_context())
+        module.triple, module.data_layout = host().triple, str(self.machine.target_data)
+        module.verify()  # LLVM aborts the process on IR that is not well formed.
+        # Generators vectorise and hoist by themselves, so they need little of the optimizer.
+        passes = llvm.create_new_function_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        options = llvm.create_pipeline_tuning_options()
+        passes.run(module.get_function(name), llvm.create_pass_builder(self.machine, options))
+        self.jit.add_module(module)
+        self.jit.finalize_object()
+        address: int = self.jit.get_function_address(name)
+        self.jit.remove_module(module)
+        return address
+
+
+_engine = functools.cache(_Engine)
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+def load(function: Function) -> int:
+    """Compile a function, and return its address, which stays valid."""
+    with _compiling:
+        try:
+            return _engine().load(function)
+        except RuntimeError as error:
+            raise KernelError(f"LLVM refused a kernel: {error}") from error

@@ -1,0 +1,114 @@
+"""How a kernel is called.
+
+Every kernel is `void kernel(frame, slots, start, stop)`, and does tasks `start` to `stop`.
+
+- The frame is fixed when a program is linked. It has a header, then a slot and an offset for each
+  buffer, a slot for each number, and last the kernel's own words: its sizes and strides.
+- The slots are packed for each call: a word for faults, then the call's addresses and numbers.
+
+So new sizes need no new code, and a whole program is one array of frames and one native call.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from shaped.backends.llvm.builder import I64, POINTER, Function, Type, Value, Variable
+
+WORD = 8
+CODE, TASKS, CHUNK, LENGTH = range(4)
+"""The header: the kernel's address, its tasks, how many a thread takes at once, and the frame's
+length in bytes."""
+_HEADER = 4
+
+_CYCLES_PER_CHUNK = 12_000  # Handing out a chunk costs a few hundred.
+_CHUNKS_PER_THREAD = 8
+
+
+class Launch(NamedTuple):
+    """A kernel, with all that a primitive says about how to run it."""
+
+    code: int
+    tasks: int
+    cycles: float
+    """A rough cost of all the tasks together, which decides whether threads are worth waking."""
+    words: Sequence[int]
+    checks: tuple[str, int] | None = None
+    """The op and the size of the axis, if the kernel checks indices."""
+
+    def frame(
+        self, buffers: Sequence[tuple[int, int]], numbers: Sequence[int], threads: int
+    ) -> list[int]:
+        """The frame, given each buffer's slot and offset, and each number's slot."""
+        chunks = min(int(self.cycles / _CYCLES_PER_CHUNK), threads * _CHUNKS_PER_THREAD)
+        chunk = -(-self.tasks // chunks) if threads > 1 and chunks > 2 else self.tasks
+        body = [*(word for place in buffers for word in place), *numbers, *self.words]
+        return [self.code, self.tasks, chunk, (_HEADER + len(body)) * WORD, *body]
+
+
+class KernelFunction(Function):
+    """A kernel being written. It reads its frame in order: buffers, numbers, then words."""
+
+    def __init__(self) -> None:
+        super().__init__(POINTER, POINTER, I64, I64)
+        self._frame, self._slots, self.start, self.stop = self.arguments
+        self._words_read = _HEADER
+
+    def word(self, kind: Type = I64) -> Value:
+        """The next word of the frame."""
+        self._words_read += 1
+        return self.load(kind, self._frame + (self._words_read - 1) * WORD)
+
+    def words(self, count: int) -> list[Value]:
+        """The next `count` words of the frame."""
+        return [self.word() for _ in range(count)]
+
+    def number(self, kind: Type) -> Value:
+        """The next number."""
+        return self.load(kind, self._slots + self.word() * WORD)
+
+    def buffer(self) -> Value:
+        """The address of the next buffer."""
+        return self.number(POINTER) + self.word()
+
+    def fault(self, index: Value) -> None:
+        """Report an index that is out of range. It is never 0, since no empty axis is indexed."""
+        self.store(index, self._slots)
+
+    @contextmanager
+    def tasks(self, sizes: Sequence[Value]) -> Iterator[tuple[list[Value], Value, Value]]:
+        """Walk this call's tasks, which number the points of a nest of loops.
+
+        It yields the outer coordinates, and where a run along the innermost loop starts and stops.
+        Only the first task is divided into coordinates; the rest are counted as on an odometer.
+        """
+        rest, coordinates = self.start, []
+        for size in reversed(sizes[1:]):
+            coordinates.append(Variable(rest % size))
+            rest //= size
+        *outer, inner = Variable(rest), *reversed(coordinates)
+        if not outer:
+            yield [], self.start, self.stop
+            return
+        left = Variable(self.stop - self.start)
+        with self.while_(lambda: left.value > 0):
+            first = inner.value
+            run = self.smaller(sizes[-1] - first, left.value)
+            yield [coordinate.value for coordinate in outer], first, first + run
+            left.value -= run
+            inner.value, carry = self.constant(0), self.constant(1)
+            for coordinate, size in zip(outer[::-1], sizes[-2::-1], strict=True):
+                following = coordinate.value + carry
+                wraps = following.equals(size)
+                coordinate.value = self.select(wraps, self.constant(0), following)
+                carry = wraps.to("zext", "i64")
+
+
+def advanced(
+    bases: Sequence[Value], coordinates: Sequence[Value], steps: Sequence[Sequence[Value]]
+) -> list[Value]:
+    """Each operand's address at `coordinates`, given every operand's step in each loop."""
+    places = list(bases)
+    for coordinate, row in zip(coordinates, steps, strict=False):
+        places = [place + coordinate * step for place, step in zip(places, row, strict=True)]
+    return places

@@ -1,0 +1,79 @@
+"""Folds over few, long rows, cut into pieces that threads can share."""
+
+import math
+from dataclasses import replace
+
+from shaped.ir.expr import FOLDS, Expr, substitute, walk
+from shaped.ir.layout import Layout, canonical
+from shaped.ir.primitives import SCRATCH, Map, Program, Ref, Step, aligned
+from shaped.ir.scalar import element
+
+_LONG_ROW = 1 << 17
+_FEW_ROWS = 64
+_PIECES = 32  # Fixed, so that a sum's rounding does not depend on the number of threads.
+
+
+def in_pieces(work: Map) -> Program | None:
+    """`work` as folds of pieces and then a fold of those, if it is a plain reduction of that kind."""
+    if work.row_length < _LONG_ROW or not 0 < math.prod(work.sizes) <= _FEW_ROWS * work.row_length:
+        return None
+    folds = [node for node in walk(work.results) if node.op in FOLDS]
+    inside = {node.op for node in walk(fold.args[0] for fold in folds)}
+    per_point = any(out.sizes[axis] > 1 for out in work.outputs for axis in work.folded)
+    axis = max(work.folded, key=lambda a: (work.sizes[a] >= _PIECES, -a))
+    whole_row = inside & {"counter", "length", "checked", *FOLDS}
+    if not folds or per_point or whole_row or work.sizes[axis] < _PIECES or work.name == "piece":
+        return None
+
+    rows = tuple(1 if a in work.folded else size for a, size in enumerate(work.sizes))
+    size, rest = divmod(work.sizes[axis], _PIECES)
+    count = _PIECES + bool(rest)
+    room = aligned(8 * count * math.prod(rows))
+    homes = [Ref(SCRATCH, i * room) for i in range(len(folds))]
+    partials = [Layout.dense(fold.dtype, (count, *rows)) for fold in folds]
+    numbers = tuple(range(len(work.numbers)))
+
+    def pieces(first: int, how_many: int, length: int) -> Step:
+        """Fold `how_many` pieces of `length`, which a new first axis runs over."""
+        inputs = tuple(_cut(x, axis, how_many, length) for x in work.inputs)
+        sizes = (how_many, *work.sizes[:axis], length, *work.sizes[axis + 1 :])
+        outputs = tuple(Layout.dense(x.dtype, (how_many, *rows)) for x in partials)
+        folded = tuple(a + 1 for a in work.folded)
+        starts = [
+            Ref(slot, first * size * x.strides[axis] * x.dtype.itemsize)
+            for slot, x in enumerate(work.inputs)
+        ]
+        ends = [
+            Ref(SCRATCH, home.offset + first * math.prod(rows) * x.dtype.itemsize)
+            for home, x in zip(homes, partials, strict=True)
+        ]
+        piece = Map(sizes, tuple(folds), inputs, outputs, folded, (), work.numbers, "piece")
+        return Step(piece, (*starts, *ends), numbers)
+
+    steps = [pieces(0, _PIECES, size), *([pieces(_PIECES, 1, rest)] if rest else [])]
+    totals = [Layout.dense(fold.dtype, rows) for fold in folds]
+    sums = [Ref(SCRATCH, (len(folds) + i) * room) for i in range(len(folds))]
+    combine = Map(
+        (count, *rows),
+        tuple(Expr(x.op, x.dtype, (element(i, x.dtype).expr,)) for i, x in enumerate(folds)),
+        tuple(partials),
+        tuple(Layout.dense(fold.dtype, (1, *rows)) for fold in folds),
+        folded=(0,),
+    )
+    known = {x: element(len(work.inputs) + i, x.dtype).expr for i, x in enumerate(folds)}
+    finish = replace(work, results=substitute(work.results, known), inputs=(*work.inputs, *totals))
+    slots = [Ref(slot) for slot in range(len(work.inputs) + len(work.outputs))]
+    slots[len(work.inputs) : len(work.inputs)] = sums
+    steps += [Step(combine, (*homes, *sums)), Step(finish, tuple(slots), numbers)]
+    return Program(tuple(steps), scratch=2 * len(folds) * room)
+
+
+def _cut(x: Layout, axis: int, pieces: int, length: int) -> Layout:
+    stride = x.strides[axis]
+    sizes = (
+        pieces if stride else 1,
+        *x.sizes[:axis],
+        length if stride else 1,
+        *x.sizes[axis + 1 :],
+    )
+    return Layout(x.dtype, sizes, canonical(sizes, (stride * length, *x.strides)))

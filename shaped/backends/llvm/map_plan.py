@@ -1,0 +1,81 @@
+"""How a `Map` is laid over vectors and threads."""
+
+import math
+
+from shaped.backends.llvm import compiler
+from shaped.backends.llvm.frames import Launch
+from shaped.backends.llvm.map_kernel import Stream, Variant, compile_map
+from shaped.backends.llvm.vectors import Access
+from shaped.dtypes import f64
+from shaped.ir.expr import FOLDS, TRANSCENDENTALS, Expr, walk
+from shaped.ir.layout import Loop
+from shaped.ir.primitives import Map
+
+_STRIDED_COST = 8
+_LONG_SUM = 256
+"""A lane that adds more f32 numbers than this does so in f64."""
+
+
+def launch(work: Map) -> Launch:
+    """The kernel for `work`, with its sizes and strides."""
+    layouts, nodes = (*work.inputs, *work.outputs), walk(work.results)
+    kept, folded = work.loops()
+    kept = kept or [Loop(1, (0,) * (len(layouts) + len(work.counters)))]
+    lanes = _lanes(nodes)
+    arithmetic = sum(map(_cycles, nodes))
+    across = _cost(kept[-1], lanes, arithmetic, len(layouts))
+    along = bool(folded) and _cost(folded[-1], lanes, arithmetic, len(layouts), extra=16) <= across
+    vector = folded[-1] if along else kept[-1]
+
+    def stream(i: int) -> Stream:
+        varies = any(loop.steps[i] for loop in folded)
+        if i >= len(layouts):
+            return Stream(None, Access.of(vector.steps[i]), varies)
+        # What belongs to an empty row is only ever touched inside the row's loop, and so never.
+        return Stream(
+            layouts[i].dtype, Access.of(vector.steps[i]), varies or not layouts[i].elements
+        )
+
+    streams = tuple(map(stream, range(len(vector.steps))))
+    variant = Variant(
+        work.results,
+        streams,
+        inputs=len(work.inputs),
+        numbers=work.numbers,
+        kept=len(kept),
+        folded=len(folded),
+        along=along,
+        lanes=lanes,
+        long_sums=work.row_length > _LONG_SUM * (lanes if along else 1),
+    )
+    units = [1 if x.dtype is None else x.dtype.itemsize for x in streams]
+    words = [work.row_length]
+    for size, steps in (*kept, *folded):
+        words += [size, *(step * unit for step, unit in zip(steps, units, strict=True))]
+
+    rows = math.prod(loop.size for loop in kept)
+    tasks = rows if along or not rows else rows // vector.size * -(-vector.size // lanes)
+    per_point = _cost(vector, lanes, arithmetic, len(layouts), extra=16 * along)
+    checks = (work.name, work.row_length) if any(node.op == "checked" for node in nodes) else None
+    return Launch(compile_map(variant), tasks, per_point * math.prod(work.sizes), words, checks)
+
+
+def _lanes(nodes: list[Expr]) -> int:
+    """Enough lanes to fill a cache line, or two registers where those are narrow."""
+    nbytes = min(64, 2 * compiler.host().vector_bytes)
+    return nbytes // (8 if any(node.dtype is f64 and node.op != "number" for node in nodes) else 4)
+
+
+def _cycles(node: Expr) -> float:
+    """Roughly what a node costs, for one vector."""
+    if node.op in TRANSCENDENTALS or node.op in ("div", "sqrt"):
+        return 12
+    return 4 if node.op in FOLDS else 0.5 * bool(node.args)
+
+
+def _cost(loop: Loop, lanes: int, arithmetic: float, buffers: int, extra: float = 0) -> float:
+    """Cycles for each point if vectors run along `loop`, and each run of it costs `extra`."""
+    memory = sum(
+        4 * (_STRIDED_COST if step not in (0, 1) else step) for step in loop.steps[:buffers]
+    )
+    return (-(-loop.size // lanes) * (arithmetic + memory) + extra) / max(loop.size, 1)

@@ -1,0 +1,138 @@
+"""The two inner routines of a matrix product: packing a panel of B, and multiplying by it.
+
+A panel is `depth` rows of B, a few vectors wide, copied to adjacent memory. A is never copied:
+each of its elements is broadcast from where it lies, so its strides do not matter.
+"""
+
+import enum
+import functools
+
+from shaped.backends.llvm import compiler, vectors
+from shaped.backends.llvm.builder import I64, POINTER, Function, Type, Value, Variable
+from shaped.backends.llvm.vectors import Access, computed_as
+from shaped.dtypes import Dtype
+
+
+def lanes_of(dtype: Dtype) -> int:
+    """How many elements one register holds."""
+    return compiler.host().vector_bytes // dtype.itemsize
+
+
+def widest_panel() -> int:
+    """How many vectors wide a panel may be, with the tile's sums still all in registers."""
+    return 4 if compiler.host().registers == 32 else 2
+
+
+TILE_ROWS = 6
+
+
+class Order(enum.Enum):
+    """Which of B's axes has adjacent elements."""
+
+    COLUMNS = enum.auto()
+    DEPTH = enum.auto()
+    NEITHER = enum.auto()
+
+
+@functools.cache
+def compile_pack(dtype: Dtype, order: Order) -> int:
+    """`pack(panel, b, depth, columns, depth_step, column_step)`, with steps in bytes.
+
+    The panel's rows are `columns` rounded up to whole vectors.
+    """
+    f = Function(POINTER, POINTER, I64, I64, I64, I64)
+    panel, b, depth, columns, depth_step, column_step = f.arguments
+    lanes, size = lanes_of(dtype), dtype.itemsize
+    kind = Type(computed_as(dtype), lanes)
+    pitch = (columns + (lanes - 1) & -lanes) * size
+
+    def read(places: list[Value], access: Access, count: Value) -> list[Value]:
+        offsets = vectors.lane_offsets(f, column_step, lanes)
+
+        def load(mask: Value | None) -> list[Value]:
+            return [vectors.read(f, kind, place, access, offsets, mask) for place in places]
+
+        return f.either(
+            count >= lanes, lambda: load(None), lambda: load(vectors.first_lanes(f, count, lanes))
+        )
+
+    if order is Order.DEPTH:
+        with f.loop(0, columns, lanes) as j:
+            starts = [b + f.smaller(j + i, columns - 1) * column_step for i in range(lanes)]
+            with f.loop(0, depth, lanes) as k:
+                block = read([start + k * size for start in starts], Access.ADJACENT, depth - k)
+                place = panel + (k * pitch + j * size)
+                for row in _transposed(f, block):
+                    f.store(row, place)
+                    place += pitch
+    else:
+        access = Access.ADJACENT if order is Order.COLUMNS else Access.STRIDED
+        with f.loop(0, depth) as k, f.loop(0, columns, lanes) as j:
+            (row,) = read([b + (k * depth_step + j * column_step)], access, columns - j)
+            f.store(row, panel + (k * pitch + j * size))
+    return compiler.load(f)
+
+
+def _transposed(f: Function, rows: list[Value]) -> list[Value]:
+    """A square of vectors, transposed by swapping off-diagonal blocks of each size in turn."""
+    lanes, rows = len(rows), list(rows)
+    for block in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        upper = [lanes + i - block if i & block else i for i in range(lanes)]
+        lower = [lanes + i if i & block else i + block for i in range(lanes)]
+        for i in (i for i in range(lanes) if not i & block):
+            a, b = rows[i], rows[i + block]
+            rows[i], rows[i + block] = f.shuffle(a, b, upper), f.shuffle(a, b, lower)
+    return rows
+
+
+@functools.cache
+def compile_tile(dtype: Dtype, width: int) -> int:
+    """`tile(out, out_step, addend, addend_step, a, row_step, depth_step, rows, panel, depth, ahead)`.
+
+    It sets up to `TILE_ROWS` rows of `out`, `width` vectors wide, to `a @ panel + addend`. Rows past
+    the last repeat it, so they store the same values to the same place. At each step in depth it
+    also prefetches one line from `ahead`, which hides the wait for the next panel.
+    """
+    f = Function(POINTER, I64, POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, POINTER, I64)
+    (
+        out,
+        out_step,
+        addend,
+        addend_step,
+        a,
+        row_step,
+        depth_step,
+        rows,
+        panel,
+        depth,
+        ahead,
+        ahead_step,
+    ) = f.arguments
+    scalar, nbytes = Type(computed_as(dtype)), compiler.host().vector_bytes
+    kind = Type(scalar.element, lanes_of(dtype))
+    indices = [f.smaller(rows - 1, i) for i in range(TILE_ROWS)]
+    starts = [a + i * row_step for i in indices]
+    sums = [[Variable(f.constant(0, kind)) for _ in range(width)] for _ in indices]
+    for i in indices:
+        for j in range(0, width * nbytes, 64):
+            f.prefetch(out + i * out_step + j)
+
+    with f.loop(0, depth) as k:
+        f.prefetch(ahead + k * ahead_step, level=2)
+        right = [f.load(kind, panel + (k * width + j) * nbytes) for j in range(width)]
+        offset = k * depth_step
+        for start, row in zip(starts, sums, strict=True):
+            left = f.splat(f.load(scalar, start + offset), kind.lanes)
+            for vector, total in zip(right, row, strict=True):
+                total.value = f.intrinsic("fmuladd", left, vector, total.value)
+
+    # All loads come before any store, since `addend` may be `out`.
+    for i, row in zip(indices, sums, strict=True):
+        place = addend + i * addend_step
+        for j, total in enumerate(row):
+            total.value = f.binary("fadd", total.value, f.load(kind, place + j * nbytes))
+    for i, row in zip(indices, sums, strict=True):
+        place = out + i * out_step
+        for j, total in enumerate(row):
+            f.store(total.value, place + j * nbytes)
+    return compiler.load(f)
