@@ -48,6 +48,10 @@ class Dim(int):
         """Lets a signature ask for exactly this name, and not for any `int`."""
         return same
 
+    def conjugate(self) -> Self:
+        """This dim. Since a plain `int` gives an `int`, a signature can tell the two apart."""
+        return self
+
     if TYPE_CHECKING:
         # typeshed gives `int ** float` as Any, which would erase the type of `x * dim**-0.5`.
         def __pow__(self, exponent: float, /) -> float: ...  # type: ignore[override]
@@ -61,6 +65,10 @@ class One(Dim):
         if as_size("One", size) != 1:
             raise ShapeError("One", f"its size is always 1, not {size}")
         return super().__new__(cls, 1)
+
+    def conjugate(self) -> int:  # type: ignore[override]
+        """A plain 1: an axis that is resized is no longer `One`."""
+        return 1
 
 
 class _CompoundAlias(GenericAlias):
@@ -98,7 +106,7 @@ def as_size(op: str, size: object) -> int:
     """`size` as a dim: an int that is not negative, with its name if it has one."""
     if isinstance(size, Dim):
         return size
-    if isinstance(size, bool) or not isinstance(size, SupportsIndex):
+    if isinstance(size, bool | type) or not isinstance(size, SupportsIndex):
         hint = f" Give it a size: {size.__name__}(8)." if isinstance(size, type) else ""
         raise ShapeError(op, f"a size must be an int, not {size!r}.{hint}")
     number = operator.index(size)

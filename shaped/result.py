@@ -66,13 +66,14 @@ def attempt(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> R
         return Err(error.with_traceback(None))
 
 
-def twin(function: Callable[P, T], /) -> Callable[P, Result[T]]:
-    """The `try_` form of `function`."""
+def twin(function: Callable[P, T], name: str | None = None, /) -> Callable[P, Result[T]]:
+    """The `try_` form of `function`, which users know as `name` if that is given."""
+    name = name or function.__name__
 
     @functools.wraps(function)
     def attempted(*args: P.args, **kwargs: P.kwargs) -> Result[T]:
         return attempt(function, *args, **kwargs)
 
-    attempted.__name__ = attempted.__qualname__ = f"try_{function.__name__}"
-    attempted.__doc__ = f"`{function.__name__}`, returning a device failure as an `Err`."
+    attempted.__name__ = attempted.__qualname__ = f"try_{name}"
+    attempted.__doc__ = f"`{name}`, returning a device failure as an `Err`."
     return attempted

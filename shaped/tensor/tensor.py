@@ -1,7 +1,7 @@
 """`Tensor`: the typed face of a value, and its part in Python's protocols."""
 
-from collections.abc import Callable
-from typing import Any, Generic, NoReturn, Self, SupportsIndex
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NoReturn, Self, SupportsIndex, TypeVarTuple, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -9,17 +9,40 @@ from typing_extensions import TypeVar
 
 from shaped.autodiff.tape import Node
 from shaped.dims import Shape, describe
-from shaped.dtypes import DType, Dtype, Floating
+from shaped.dtypes import DType, Dtype, Floating, Number
 from shaped.errors import ShapeError
 from shaped.tensor import arrays, dlpack
 from shaped.tensor.device import Device
 from shaped.tensor.methods import TensorMethods
+from shaped.tensor.ops import activations, logic, reductions, slicing, views
 from shaped.tensor.spec import Place
 from shaped.tensor.value import Value, new, results_are
 
 S = TypeVar("S", bound=tuple[Any, ...], default=Any)
 E = TypeVar("E", bound=DType, default=Any, covariant=True)
 D = TypeVar("D", default=Any)
+A = TypeVar("A")
+B = TypeVar("B")
+R = TypeVarTuple("R")
+E1 = TypeVar("E1", bound=DType)
+D1 = TypeVar("D1")
+
+
+class _Transposed:
+    """`Tensor.mT`. A `property` could not have more than one signature."""
+
+    @overload
+    def __get__(self, x: None, owner: object, /) -> Self: ...
+    @overload
+    def __get__(
+        self, x: "Tensor[tuple[*R, A, B], E1, D1]", owner: object, /
+    ) -> "Tensor[tuple[*R, B, A], E1, D1]": ...
+    @overload
+    def __get__(
+        self, x: "Tensor[tuple[int, ...], E1, D1]", owner: object, /
+    ) -> "Tensor[tuple[int, ...], E1, D1]": ...
+    def __get__(self, x: Value | None, owner: object = None, /) -> object:
+        return self if x is None else views.mT(x)
 
 
 class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
@@ -49,6 +72,9 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
         """Where the elements are."""
         return self._spec.device  # type: ignore[return-value]
 
+    mT = _Transposed()
+    """This tensor with its last two axes swapped."""
+
     @property
     def ndim(self) -> int:
         """The number of axes."""
@@ -63,6 +89,25 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
         if not self._spec.shape:
             raise TypeError("a 0-d tensor has no length")
         return int(self._spec.shape[0])
+
+    @overload
+    def __iter__(self: "Tensor[tuple[int, ...], DType, D]") -> "Iterator[Tensor[S, E, D]]": ...
+    @overload
+    def __iter__(self: "Tensor[tuple[A, *R], DType, D]") -> "Iterator[Tensor[tuple[*R], E, D]]": ...
+    def __iter__(self) -> Iterator[Value]:
+        """The parts along the first axis."""
+        if not self._spec.shape:
+            raise TypeError("a 0-d tensor cannot be iterated over")
+        return iter(slicing.unbind(self))
+
+    def __contains__(self, element: float, /) -> bool:
+        return bool(arrays.item(reductions.any(logic.eq(self, element))))
+
+    def __abs__(self: "Tensor[S, Number, D]") -> "Tensor[S, E, D]":
+        return activations.abs(self)  # type: ignore[return-value]
+
+    def __pos__(self) -> Self:
+        return self
 
     def __hash__(self) -> int:
         return id(self) >> 4

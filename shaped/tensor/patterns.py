@@ -1,0 +1,44 @@
+"""Types with which a signature says more about a shape than `Tensor[...]` can."""
+
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from shaped.tensor.device import Device
+
+A = TypeVar("A")
+A_co = TypeVar("A_co", covariant=True)
+S_co = TypeVar("S_co", covariant=True)
+E_co = TypeVar("E_co", covariant=True)
+D = TypeVar("D")
+
+
+class Exactly(Protocol[A]):
+    """A dim with the name `A` and no other. As a plain `A`, an `int` dim would match every name."""
+
+    def __dim__(self, same: A, /) -> A: ...
+
+
+AxisOf: TypeAlias = type[Exactly[A]]
+"""The name that selects the axis whose dim is `A`."""
+
+
+class Resized(Protocol[A_co]):
+    """A dim that is an `A` once its size changes: a name stays, and a `Literal` becomes `int`.
+
+    It goes inside `Like`: from `Like[tuple[Resized[A]], E, D]` to `Tensor[tuple[A], E, D]`.
+    """
+
+    def conjugate(self) -> A_co:
+        """A method that every `int` has, and whose result `Dim` declares to keep its name."""
+        ...
+
+
+class Like(Protocol[S_co, E_co, D]):
+    """A tensor whose dims are subtypes of the given ones, such as `Hidden | One`."""
+
+    @property
+    def shape(self) -> S_co: ...
+    @property
+    def dtype(self) -> type[E_co]: ...
+    @property
+    def device(self) -> "Device[D]": ...

@@ -1,0 +1,110 @@
+"""Arithmetic, comparisons and logic: the ops whose operands broadcast."""
+
+from collections.abc import Iterator
+
+from tools.signatures.model import (
+    FUNCTION,
+    METHOD,
+    Case,
+    Default,
+    DType,
+    Floating,
+    Number,
+    Op,
+    bool_,
+)
+from tools.signatures.notation import MAX_RANK, A, Dims, T, X, stretching, subsets
+
+_NUMBERS: dict[str, list[tuple[str, str | None]]] = {
+    DType: [("int", None), ("float", Floating)],
+    Number: [("int", None), ("float", Floating)],
+    Floating: [("float", None)],
+    bool_: [("bool", None)],
+}
+"""The Python numbers that go with each family, and the family that each then needs."""
+
+
+def _stretched() -> Iterator[tuple[Dims, Dims]]:
+    """A receiver, and a larger operand that it stretches to.
+
+    These are spelled out, since a checker binds `self` before it sees the operand.
+    """
+    yield [], "S2"
+    for rank in range(1, 5):
+        for ones in subsets(rank):
+            small = ["One" if i in ones else A[i] for i in range(rank)]
+            yield small, ["*R", *(X[i] if i in ones else A[i] for i in range(rank))]
+    for rank in range(1, MAX_RANK):
+        yield A[:rank], ["*R", *A[:rank]]
+
+
+def _binary(family: str, result: str) -> Iterator[Case]:
+    for number, needs in _NUMBERS[family]:
+        yield Case(T("S", result), x=T("S"), other=number, family=needs)
+        yield Case(T("S", result), x=number, other=T("S"), family=needs)
+    for shape, smaller in stretching():
+        yield Case(T(shape, result), x=T(shape), other=smaller)
+    # An operator needs neither of these, since a checker tries its reflection.
+    for shape, smaller in list(stretching())[1:]:
+        yield Case(T(shape, result), x=smaller, other=T(shape), only=FUNCTION)
+    for small, large in _stretched():
+        yield Case(T(large, result), x=T(small), other=T(large), only=METHOD)
+
+
+def _arithmetic(path: str, family: str, operator: str | None = None) -> Op:
+    cases = list(_binary(family, "E"))
+    return Op(path, cases, family, operator=operator, reflected=operator is not None)
+
+
+def _comparison(name: str, family: str) -> Op:
+    return Op(f"logic.{name}", list(_binary(family, bool_)), family, operator=name)
+
+
+def _clamp() -> Iterator[Case]:
+    for number, needs in _NUMBERS[Number]:
+        for shape, smaller in stretching():
+            bound = Default(f"{smaller} | {T([])} | {number} | None")
+            yield Case(T(shape), x=T(shape), min=bound, max=bound, family=needs)
+
+
+def _where() -> Iterator[Case]:
+    """The result has the shape of `x` or `other`, or else of the condition."""
+    for (shape, condition), (_, smaller) in zip(stretching(bool_), stretching(), strict=True):
+        rest = f"{T(shape)} | {smaller} | {T([])} | float"
+        condition = f"{T(shape, bool_)} | {condition}"  # noqa: PLW2901
+        yield Case(T(shape), condition=condition, x=T(shape), other=rest)
+        yield Case(T(shape), condition=condition, x=f"{smaller} | float", other=T(shape))
+    yield Case(T("S2"), condition=T("S2", bool_), x=T([]), other=f"{T([])} | float")
+
+
+_SAME = [Case(T("S"), x=T("S"))]
+_TEST = [Case(T("S", bool_), x=T("S"))]
+_FILL = [Case(T(shape), x=T(shape), mask=mask) for shape, mask in stretching(bool_)]
+
+OPS = [
+    _arithmetic("arithmetic.add", Number, "add"),
+    _arithmetic("arithmetic.sub", Number, "sub"),
+    _arithmetic("arithmetic.mul", Number, "mul"),
+    _arithmetic("arithmetic.div", Floating, "truediv"),
+    _arithmetic("arithmetic.floor_divide", Number, "floordiv"),
+    _arithmetic("arithmetic.remainder", Number, "mod"),
+    _arithmetic("arithmetic.pow", Floating, "pow"),
+    _arithmetic("arithmetic.maximum", Number),
+    _arithmetic("arithmetic.minimum", Number),
+    Op("arithmetic.neg", _SAME, Number, operator="neg"),
+    Op("arithmetic.clamp", list(_clamp()), Number),
+    *(_comparison(name, DType) for name in ("eq", "ne")),
+    *(_comparison(name, Number) for name in ("lt", "le", "gt", "ge")),
+    *(_arithmetic(f"logic.logical_{name}", bool_, name) for name in ("and", "or", "xor")),
+    Op("logic.logical_not", _SAME, bool_, operator="invert"),
+    Op("logic.isnan", _TEST, Floating),
+    Op("logic.isfinite", _TEST, Floating),
+    Op("logic.where", list(_where()), homes=FUNCTION),
+    Op(
+        "logic.where_method",
+        [c for c in _where() if "float" not in c.parameters["x"]],
+        homes=METHOD,
+        alias="where",
+    ),
+    Op("logic.masked_fill", _FILL),
+]

@@ -1,0 +1,25 @@
+"""Changing a tensor's dtype, device or tape, and turning it into Python data."""
+
+from tools.signatures.model import Case, Floating, Integer, Op, bool_
+from tools.signatures.notation import UNKNOWN, T
+
+_SAME = [Case(T("S"), x=T("S"))]
+_ITEMS = [("float", Floating), ("int", Integer), ("bool", bool_), ("float", None)]
+
+OPS = [
+    Op("conversion.astype", [Case(T("S", "E2"), x=T("S"), dtype="type[E2]")]),
+    Op("conversion.to", [Case(T("S", "E", "D2"), x=T("S"), device="Device[D2]")]),
+    Op("tracing.trace", _SAME, Floating),
+    Op("tracing.detach", _SAME),
+    Op("tracing.backward", [Case("Gradients", x=T([]))], Floating),
+    Op("arrays.numpy", [Case("NDArray[Any]", x=T("S"))]),
+    Op("arrays.tolist", [Case("Any", x=T("S"))]),
+    Op(
+        "arrays.item",
+        [
+            Case(kind, x=T(shape), family=of)
+            for kind, of in _ITEMS
+            for shape in ("tuple[()]", UNKNOWN)
+        ],
+    ),
+]

@@ -1,0 +1,87 @@
+"""Taking parts of a tensor, by Python indices or by an index tensor."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tools.signatures.model import OPERATOR, Case, Integer, Op
+from tools.signatures.notation import AXES, A, Like, T, shape
+
+
+class _Part(NamedTuple):
+    """One item of an index: its type, and what it takes from the shape and gives to the result."""
+
+    annotation: str
+    takes: list[str]
+    gives: list[str]
+
+
+_INT = _Part("int", ["{}"], [])
+_WHOLE = _Part("slice[None, None, None]", ["{}"], ["{}"])
+_SLICE = _Part("slice[int | None, int | None, int | None]", ["Resized[{}]"], ["{}"])
+_NEW = _Part("None", [], ["One"])
+_REST = _Part("EllipsisType", ["*R"], ["*R"])
+
+
+def _indices() -> Iterator[Sequence[_Part]]:
+    yield [_REST]
+    for count in (1, 2):
+        for parts in itertools.product((_INT, _WHOLE, _SLICE, _NEW), repeat=count):
+            yield parts
+            yield _REST, *parts
+    yield from itertools.product((_INT, _WHOLE, _SLICE, _NEW), repeat=3)
+    for parts in itertools.product((_INT, _WHOLE, _SLICE, _NEW), repeat=3):
+        if _WHOLE in parts[:1]:
+            yield _WHOLE, *parts
+    yield _WHOLE, _NEW, _NEW, _WHOLE
+
+
+def _getitem() -> Iterator[Case]:
+    for parts in _indices():
+        every = list(zip(parts if _REST in parts else [*parts, _REST], A, strict=False))
+        before = [dim.format(name) for part, name in every for dim in part.takes]
+        after = [dim.format(name) for part, name in every for dim in part.gives]
+        index = shape([part.annotation for part in parts])
+        if len(parts) == 1:
+            index = parts[0].annotation
+        yield Case(T(after), x=(Like if _SLICE in parts else T)(before), index=index)
+
+
+def _take() -> Iterator[Case]:
+    for at in AXES:
+        for rank in range(4):
+            new = [f"X{i}" for i in range(rank)]
+            yield Case(T(at.replaced(*new)), x=T(at.shape), axis=at.axis, index=T(new, Integer))
+
+
+OPS = [
+    Op("slicing.getitem", list(_getitem()), homes=OPERATOR, operator="getitem"),
+    Op(
+        "slicing.narrow",
+        [Case(T(at.replaced("L0")), x=T(at.shape), axis=at.axis, size="L0") for at in AXES],
+    ),
+    Op("slicing.select", [Case(T(at.replaced()), x=T(at.shape), axis=at.axis) for at in AXES]),
+    Op(
+        "slicing.unbind",
+        [
+            Case(f"tuple[{T(at.replaced())}, ...]", x=T(at.shape), axis=at.axis_or_default(0))
+            for at in AXES
+        ],
+    ),
+    Op(
+        "gathering.pick",
+        [
+            Case(T(at.replaced()), x=T(at.shape), axis=at.axis, index=T(at.replaced(), Integer))
+            for at in AXES
+        ],
+    ),
+    Op(
+        "gathering.gather",
+        [
+            Case(T(picked), x=T(at.shape), axis=at.axis, index=T(picked, Integer))
+            for at in AXES
+            for picked in [at.replaced("X0")]
+        ],
+    ),
+    Op("gathering.take", list(_take())),
+]

@@ -1,0 +1,135 @@
+"""Naming, reordering, regrouping, repeating and joining axes."""
+
+import itertools
+from collections.abc import Iterator
+
+from tools.signatures.model import FUNCTION, Case, Default, Op
+from tools.signatures.notation import (
+    AXES,
+    MAX_RANK,
+    NEW_NAME,
+    UNKNOWN,
+    A,
+    Dims,
+    L,
+    T,
+    X,
+    axis_of,
+    shape,
+    subsets,
+)
+
+_PERMUTE_TO_RANK = 5
+_BROADCAST_TO_RANK = 4
+
+
+def _named() -> Iterator[Case]:
+    for rank in range(MAX_RANK + 1):
+        yield Case(T(L[:rank]), x=T("S"), dims=[f"type[{dim}] | {dim}" for dim in L[:rank]])
+
+
+def _permute() -> Iterator[Case]:
+    for rank in range(1, _PERMUTE_TO_RANK + 1):
+        for order in itertools.permutations(range(rank)):
+            axes = [axis_of(rank, i) for i in order]
+            yield Case(T([A[i] for i in order]), x=T(A[:rank]), axes=axes)
+
+
+def _transpose() -> Iterator[Case]:
+    for rank in range(2, MAX_RANK + 1):
+        for i, j in itertools.permutations(range(rank), 2):
+            swapped = [A[{i: j, j: i}.get(k, k)] for k in range(rank)]
+            yield Case(T(swapped), x=T(A[:rank]), a=axis_of(rank, i), b=axis_of(rank, j))
+    last = ["Literal[-2] | AxisOf[A0]", "Literal[-1] | AxisOf[A1]"]
+    for a, b in itertools.permutations(last):
+        yield Case(T(["*R", "A1", "A0"]), x=T(["*R", "A0", "A1"]), a=a, b=b)
+
+
+def _merge() -> Iterator[Case]:
+    for rank in range(2, MAX_RANK + 1):
+        for start, last in itertools.combinations(range(rank), 2):
+            axes = [axis_of(rank, i) for i in range(start, last + 1)]
+            product = A[start]
+            for factor in A[start + 1 : last + 1]:
+                product = f"Prod[{product}, {factor}]"
+            for into, dim in ((Default("None"), product), (NEW_NAME, "L0")):
+                result = T([*A[:start], dim, *A[last + 1 : rank]])
+                yield Case(result, x=T(A[:rank]), axes=axes, into=into)
+    last_two = ["Literal[-2] | AxisOf[A0]", "Literal[-1] | AxisOf[A1]"]
+    for into, dim in ((Default("None"), "Prod[A0, A1]"), (NEW_NAME, "L0")):
+        yield Case(T(["*R", dim]), x=T(["*R", "A0", "A1"]), axes=last_two, into=into)
+
+
+def _split() -> Iterator[Case]:
+    for count in (2, 3, 4):
+        for at in AXES:
+            yield Case(
+                T(at.replaced(*L[:count])), x=T(at.shape), axis=at.axis, into=shape(L[:count])
+            )
+
+
+def _squeeze() -> Iterator[Case]:
+    """A name may have size 1. Of the literals, only 1 has."""
+    for at in AXES:
+        yield Case(T(at.replaced()), x=T(at.shape), axis=at.axis)
+
+
+def _unsqueeze() -> Iterator[Case]:
+    for at in AXES:
+        yield Case(T(at.replaced("One")), x=T(at.replaced()), axis=f"Literal[{at.position}]")
+
+
+def _embeddings() -> Iterator[tuple[Dims, Dims]]:
+    """A shape, and a target that it can be broadcast to."""
+    yield [], "S2"
+    for rank in range(1, _BROADCAST_TO_RANK + 1):
+        for kept in subsets(rank):
+            target = [A[i] if i in kept else X[i] for i in range(rank)]
+            yield [A[i] for i in kept], target
+        for kept in list(subsets(rank, least=0))[1:]:
+            target = [A[i] if i in kept else X[i] for i in range(rank)]
+            for one in ("One", "Literal[1]"):
+                yield [A[i] if i in kept else one for i in range(rank)], target
+    for rank in range(1, MAX_RANK + 1):
+        yield A[:rank], ["*R", *A[:rank]]
+
+
+def _concat() -> Iterator[Case]:
+    for at in AXES:
+        for into, dim in ((Default("None"), f"Sum[{at.dim}, X0]"), (NEW_NAME, "L0")):
+            x, other = T(at.shape), T(at.replaced("X0"))
+            yield Case(T(at.replaced(dim)), x=x, other=other, axis=at.axis, into=into)
+
+
+def _stack() -> Iterator[Case]:
+    yield Case(T(UNKNOWN), tensors=f"Sequence[{T(UNKNOWN)}]")
+    for at in AXES:
+        tensors, axis = f"Sequence[{T(at.replaced())}]", f"Literal[{at.position}]"
+        for dim, new in ((NEW_NAME, "L0"), (Default("type[int]"), "int")):
+            position = Default(axis) if at.position == 0 else axis
+            yield Case(T(at.replaced(new)), tensors=tensors, dim=dim, axis=position)
+
+
+_EMBEDDINGS = [(UNKNOWN, "S2"), *_embeddings()]
+
+OPS = [
+    Op("naming.named", list(_named())),
+    Op(
+        "naming.rename",
+        [Case(T(at.replaced("L0")), x=T(at.shape), axis=at.axis, new=NEW_NAME) for at in AXES],
+    ),
+    Op("views.permute", list(_permute())),
+    Op("views.transpose", list(_transpose())),
+    Op("views.reshape", [Case(T(UNKNOWN), x=T("S"))]),
+    Op("views.merge", list(_merge())),
+    Op("views.split", list(_split())),
+    Op("views.squeeze", list(_squeeze())),
+    Op("views.unsqueeze", list(_unsqueeze())),
+    Op("views.broadcast_to", [Case(T(to), x=T(x), shape=shape(to)) for x, to in _EMBEDDINGS]),
+    Op(
+        "views.broadcast_like",
+        [Case(T(to), x=T(x), other=T(to, "DType", "D2")) for x, to in _EMBEDDINGS],
+    ),
+    Op("joining.concat", list(_concat())),
+    Op("joining.stack", list(_stack()), homes=FUNCTION),
+]
