@@ -12,8 +12,8 @@ depends on. Names, defaults, the docstring and all other annotations come from t
         Op("losses.l1_loss", loss_cases(prediction=T("S"), target=T("S")), Floating, homes=NN),
     ]
 
-That gives `x.flip`, `shaped.flip`, `nn.l1_loss` and their `try_` twins. `notation.py` has the ways to
-write a tensor and to select an axis, and `model.py` has the options of `Op` and `Case`.
+That gives `x.flip`, `shaped.flip`, `nn.l1_loss` and their `try_` twins. `notation.py` has the ways
+to write a tensor and to select an axis, and `model.py` has the options of `Op` and `Case`.
 Functions in `shaped/tensor/ops/activations.py` need no entry.
 
 Two cases that accept one call must give it one type. Otherwise mypy makes the result `Any` as soon
