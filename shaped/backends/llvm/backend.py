@@ -93,6 +93,6 @@ class LlvmBackend(HostBackend):
             slots = pack(*map(_address, buffers), *numbers)
             if failed := run(frames, slots):
                 op, size = launches[failed - 1].checks or ("", 0)
-                raise bad_index(op, *struct.unpack_from("q", slots), size)
+                raise bad_index(op, struct.unpack_from("q", slots)[0], size)
 
         return kernel

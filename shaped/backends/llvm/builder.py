@@ -1,6 +1,6 @@
 """A small writer of LLVM IR, so that a kernel's generator reads like the kernel.
 
-It writes text: llvmlite's own IR objects would take longer to build than LLVM takes to compile them.
+It writes text, since building llvmlite's IR objects would add much to a kernel's first call.
 """
 
 import itertools

@@ -1,10 +1,12 @@
 """From IR to machine code for this processor. llvmlite is imported with the first kernel."""
 
+import ctypes
 import functools
+import importlib
 import itertools
 import os
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shaped.backends.llvm.builder import Function
 from shaped.errors import DeviceUnavailable, KernelError
@@ -40,7 +42,9 @@ class Host(NamedTuple):
 @functools.cache
 def host() -> Host:
     """This processor, less the features that start with any of SHAPED_CPU_DISABLE's words."""
-    llvm = _llvm()
+    _require_llvmlite()
+    from llvmlite import binding as llvm
+
     try:
         features = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot list them on some Arm systems. The CPU's name implies them.
@@ -53,34 +57,36 @@ def host() -> Host:
     return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), ",".join(sorted(flags)))
 
 
-def _llvm() -> Any:
+def _require_llvmlite() -> None:
     try:
-        import llvmlite.binding
+        importlib.import_module("llvmlite.binding")
     except (ImportError, OSError) as error:
         raise DeviceUnavailable(
             f"Cpu() builds its kernels with llvmlite, which did not load: {error}. "
             "Install it, or use Cpu(native=False)."
         ) from error
-    return llvmlite.binding
 
 
 class _Engine:
     def __init__(self) -> None:
-        self.llvm = llvm = _llvm()
+        triple, cpu, features = host()
+        from llvmlite import binding as llvm
+
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        triple, cpu, features = host()
         target = llvm.Target.from_triple(triple)
         self.machine = target.create_target_machine(cpu, features, opt=2, jit=True)
         self.jit = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self.machine)
         # Worker threads may be inside this code as the interpreter exits, so it is never freed.
-        self.jit._dispose = lambda: None
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.jit))
         bits = 8 * host().vector_bytes
         self.attributes = f'\nattributes #0 = {{ nounwind "prefer-vector-width"="{bits}" }}'
         self.names = (f"shaped_{number}" for number in itertools.count())
 
     def load(self, function: Function) -> int:
-        llvm, name = self.llvm, next(self.names)
+        from llvmlite import binding as llvm
+
+        name = next(self.names)
         module = llvm.parse_assembly(function.text(name) + self.attributes, llvm.create_context())
         module.triple, module.data_layout = host().triple, str(self.machine.target_data)
         module.verify()  # LLVM aborts the process on IR that is not well formed.
@@ -92,7 +98,7 @@ class _Engine:
         passes.run(module.get_function(name), llvm.create_pass_builder(self.machine, options))
         self.jit.add_module(module)
         self.jit.finalize_object()
-        address: int = self.jit.get_function_address(name)
+        address = self.jit.get_function_address(name)
         self.jit.remove_module(module)
         return address
 

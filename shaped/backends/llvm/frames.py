@@ -35,13 +35,16 @@ class Launch(NamedTuple):
     words: Sequence[int]
     checks: tuple[str, int] | None = None
     """The op and the size of the axis, if the kernel checks indices."""
+    grain: int = 1
+    """The fewest tasks that a thread should take at once."""
 
     def frame(
         self, buffers: Sequence[tuple[int, int]], numbers: Sequence[int], threads: int
     ) -> list[int]:
         """The frame, given each buffer's slot and offset, and each number's slot."""
         chunks = min(int(self.cycles / _CYCLES_PER_CHUNK), threads * _CHUNKS_PER_THREAD)
-        chunk = -(-self.tasks // chunks) if threads > 1 and chunks > 2 else self.tasks
+        shared = threads > 1 and chunks > 2
+        chunk = max(-(-self.tasks // chunks), self.grain) if shared else self.tasks
         body = [*(word for place in buffers for word in place), *numbers, *self.words]
         return [self.code, self.tasks, chunk, (_HEADER + len(body)) * WORD, *body]
 

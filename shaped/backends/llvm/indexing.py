@@ -1,6 +1,5 @@
 """The kernels that walk memory in an order of their own: gather, scatter and scan."""
 
-import functools
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,6 +8,7 @@ from shaped.backends.llvm import compiler, render, vectors
 from shaped.backends.llvm.builder import I1, VOID, Type, Value, Variable
 from shaped.backends.llvm.frames import KernelFunction, Launch, advanced
 from shaped.backends.llvm.vectors import computed_as, stored_as
+from shaped.caching import memoized
 from shaped.dtypes import Dtype, Floating, compute_type, f64, i64
 from shaped.ir.layout import Layout, Loop, coalesce
 from shaped.ir.primitives import Gather, Scan, Scatter
@@ -82,7 +82,7 @@ class _Nest(KernelFunction):
         return table + index * stride
 
 
-@functools.cache
+@memoized()
 def _compile_gather(dtype: Dtype, index_type: Dtype, loops: int) -> int:
     f = _Nest(3, loops)
     run = f.own[2]
@@ -100,7 +100,7 @@ def _compile_gather(dtype: Dtype, index_type: Dtype, loops: int) -> int:
     return compiler.load(f)
 
 
-@functools.cache
+@memoized()
 def _compile_scatter(dtype: Dtype, index_type: Dtype, apart: int, colliding: int) -> int:
     f, total_type = _Nest(3, apart + colliding), compute_type(dtype)
     f.bases.reverse()  # The buffers come as values, index, target, and the steps the other way.
@@ -137,7 +137,7 @@ def scan(work: Scan) -> Launch:
     return Launch(code, math.prod(loop.size for loop in loops), 4 * work.out.elements, words)
 
 
-@functools.cache
+@memoized()
 def _compile_scan(dtype: Dtype, exclusive: bool, reverse: bool, loops: int) -> int:
     f = _Nest(2, loops)
     length, source_step, out_step = f.own

@@ -14,7 +14,7 @@ _PIECES = 32  # Fixed, so that a sum's rounding does not depend on the number of
 
 
 def in_pieces(work: Map) -> Program | None:
-    """`work` as folds of pieces and then a fold of those, if it is a plain reduction of that kind."""
+    """`work` as folds of pieces and then a fold of those, if it is such a reduction."""
     if work.row_length < _LONG_ROW or not 0 < math.prod(work.sizes) <= _FEW_ROWS * work.row_length:
         return None
     folds = [node for node in walk(work.results) if node.op in FOLDS]

@@ -1,15 +1,15 @@
 """The two inner routines of a matrix product: packing a panel of B, and multiplying by it.
 
-A panel is `depth` rows of B, a few vectors wide, copied to adjacent memory. A is never copied:
-each of its elements is broadcast from where it lies, so its strides do not matter.
+A panel is `depth` rows of B, a few vectors wide, copied to adjacent memory. The elements of A are
+broadcast one at a time, so A can have any strides.
 """
 
 import enum
-import functools
 
 from shaped.backends.llvm import compiler, vectors
 from shaped.backends.llvm.builder import I64, POINTER, Function, Type, Value, Variable
 from shaped.backends.llvm.vectors import Access, computed_as
+from shaped.caching import memoized
 from shaped.dtypes import Dtype
 
 
@@ -24,6 +24,7 @@ def widest_panel() -> int:
 
 
 TILE_ROWS = 6
+UNROLL = 4
 
 
 class Order(enum.Enum):
@@ -34,7 +35,7 @@ class Order(enum.Enum):
     NEITHER = enum.auto()
 
 
-@functools.cache
+@memoized()
 def compile_pack(dtype: Dtype, order: Order) -> int:
     """`pack(panel, b, depth, columns, depth_step, column_step)`, with steps in bytes.
 
@@ -85,46 +86,43 @@ def _transposed(f: Function, rows: list[Value]) -> list[Value]:
     return rows
 
 
-@functools.cache
+@memoized()
 def compile_tile(dtype: Dtype, width: int) -> int:
-    """`tile(out, out_step, addend, addend_step, a, row_step, depth_step, rows, panel, depth, ahead)`.
+    """`tile(out, addend, a, depth_step, ahead, rows, panel, depth)`: `out = a @ panel + addend`.
 
-    It sets up to `TILE_ROWS` rows of `out`, `width` vectors wide, to `a @ panel + addend`. Rows past
-    the last repeat it, so they store the same values to the same place. At each step in depth it
-    also prefetches one line from `ahead`, which hides the wait for the next panel.
+    `out`, `addend`, `a` and `ahead` are each an address and a step between rows. The tile is
+    `width` vectors wide. Rows past the last repeat it, and store the same values to the same place.
+    While it works it prefetches a column of lines from `ahead`, one for each `UNROLL` of depth.
     """
-    f = Function(POINTER, I64, POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, POINTER, I64)
-    (
-        out,
-        out_step,
-        addend,
-        addend_step,
-        a,
-        row_step,
-        depth_step,
-        rows,
-        panel,
-        depth,
-        ahead,
-        ahead_step,
-    ) = f.arguments
+    f = Function(*[POINTER, I64] * 3, I64, POINTER, I64, I64, POINTER, I64)
+    out, out_step, addend, addend_step, a, row_step, depth_step = f.arguments[:7]
+    ahead, ahead_step, rows, panel, depth = f.arguments[7:]
     scalar, nbytes = Type(computed_as(dtype)), compiler.host().vector_bytes
     kind = Type(scalar.element, lanes_of(dtype))
     indices = [f.smaller(rows - 1, i) for i in range(TILE_ROWS)]
     starts = [a + i * row_step for i in indices]
     sums = [[Variable(f.constant(0, kind)) for _ in range(width)] for _ in indices]
-    for i in indices:
-        for j in range(0, width * nbytes, 64):
-            f.prefetch(out + i * out_step + j)
+    lines = -(-width * nbytes // 64)
+    offset, row_of_b, line = Variable(f.constant(0)), Variable(panel), Variable(ahead)
 
-    with f.loop(0, depth) as k:
-        f.prefetch(ahead + k * ahead_step, level=2)
-        right = [f.load(kind, panel + (k * width + j) * nbytes) for j in range(width)]
-        offset = k * depth_step
+    def step() -> None:
+        right = [f.load(kind, row_of_b.value + j * nbytes) for j in range(width)]
         for start, row in zip(starts, sums, strict=True):
-            left = f.splat(f.load(scalar, start + offset), kind.lanes)
+            left = f.splat(f.load(scalar, start + offset.value), kind.lanes)
             for vector, total in zip(right, row, strict=True):
                 total.value = f.intrinsic("fmuladd", left, vector, total.value)
+        offset.value += depth_step
+        row_of_b.value += width * nbytes
+
+    with f.loop(0, depth // UNROLL) as turn:
+        # One line of `out` at a time: all at once, they would take every slot for a cache miss.
+        f.prefetch(out + turn // lines * out_step + turn % lines * 64)
+        f.prefetch(line.value, level=2)
+        line.value += ahead_step
+        for _ in range(UNROLL):
+            step()
+    with f.loop(0, depth % UNROLL):
+        step()
 
     # All loads come before any store, since `addend` may be `out`.
     for i, row in zip(indices, sums, strict=True):

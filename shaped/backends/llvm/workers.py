@@ -160,7 +160,7 @@ def _run_alone(f: _Shared, frame: Value, slots: Value, tasks: Value) -> None:
 
 def _share(f: _Shared, frame: Value, slots: Value, chunks: Value, helpers: Value) -> None:
     for word, value in ((_FRAME, frame), (_SLOTS, slots), (_HELPERS, helpers), (_DONE, 0)):
-        f.put(word, value)  # type: ignore[arg-type]
+        f.put(word, value)
     f.put(_UNCLAIMED, chunks, "seq_cst")
     with f.loop(0, f.smaller(f.smaller(helpers, chunks - 1), f.get(_WORKERS))) as worker:
         bed = worker * 2 + _BEDS
@@ -191,10 +191,10 @@ class Workers:
         self._state = (ctypes.c_int64 * _STATE_WORDS).from_address(self._address)
         self._hiring = threading.Lock()
         self.wanted = 0
-        self.run: Callable[[bytes, bytes], int] = ctypes.CFUNCTYPE(ctypes.c_int64)(
-            compiler.load(_runner(self._address))
-        )
-        self.run.argtypes = None  # type: ignore[attr-defined]  # Bytes pass fastest unchecked.
+        # Untyped, since ctypes passes bytes fastest when it has no argument types to check.
+        runner: Any = ctypes.CFUNCTYPE(ctypes.c_int64)(compiler.load(_runner(self._address)))
+        runner.argtypes = None
+        self.run: Callable[[bytes, bytes], int] = runner
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget)
 

@@ -1,0 +1,1 @@
+"""Each module here is one benchmark: `python -m benchmarks.eager`."""

@@ -1,0 +1,13 @@
+"""Memoising that a type checker sees through."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def memoized(limit: int | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`functools.lru_cache`, whose own types drop the signature and refuse classes as arguments."""
+    return lambda function: cast("Callable[P, T]", functools.lru_cache(limit)(function))
