@@ -7,16 +7,21 @@ from shaped.result import twin
 from shaped.tensor import arrays as _arrays
 from shaped.tensor.ops import activations as _activations
 from shaped.tensor.ops import arithmetic as _arithmetic
+from shaped.tensor.ops import attending as _attending
 from shaped.tensor.ops import conversion as _conversion
+from shaped.tensor.ops import convolving as _convolving
 from shaped.tensor.ops import gathering as _gathering
 from shaped.tensor.ops import joining as _joining
 from shaped.tensor.ops import logic as _logic
 from shaped.tensor.ops import naming as _naming
+from shaped.tensor.ops import padding as _padding
+from shaped.tensor.ops import pooling as _pooling
 from shaped.tensor.ops import products as _products
 from shaped.tensor.ops import reductions as _reductions
 from shaped.tensor.ops import rows as _rows
 from shaped.tensor.ops import slicing as _slicing
 from shaped.tensor.ops import tracing as _tracing
+from shaped.tensor.ops import upscaling as _upscaling
 from shaped.tensor.ops import views as _views
 
 relu = _activations.relu
@@ -143,6 +148,24 @@ log_softmax = _rows.log_softmax
 try_log_softmax = twin(_rows.log_softmax)
 cumsum = _rows.cumsum
 try_cumsum = twin(_rows.cumsum)
+conv1d = _convolving.conv1d
+try_conv1d = twin(_convolving.conv1d)
+conv2d = _convolving.conv2d
+try_conv2d = twin(_convolving.conv2d)
+conv_transpose2d = _convolving.conv_transpose2d
+try_conv_transpose2d = twin(_convolving.conv_transpose2d)
+max_pool2d = _pooling.max_pool2d
+try_max_pool2d = twin(_pooling.max_pool2d)
+min_pool2d = _pooling.min_pool2d
+try_min_pool2d = twin(_pooling.min_pool2d)
+avg_pool2d = _pooling.avg_pool2d
+try_avg_pool2d = twin(_pooling.avg_pool2d)
+upscale2d = _upscaling.upscale2d
+try_upscale2d = twin(_upscaling.upscale2d)
+pad = _padding.pad
+try_pad = twin(_padding.pad)
+attention = _attending.attention
+try_attention = twin(_attending.attention)
 named = _naming.named
 try_named = twin(_naming.named)
 rename = _naming.rename
@@ -178,11 +201,16 @@ __all__ = [
     "argmax",
     "argmin",
     "astype",
+    "attention",
+    "avg_pool2d",
     "backward",
     "broadcast_like",
     "broadcast_to",
     "clamp",
     "concat",
+    "conv1d",
+    "conv2d",
+    "conv_transpose2d",
     "cumsum",
     "detach",
     "div",
@@ -208,10 +236,12 @@ __all__ = [
     "masked_fill",
     "matmul",
     "max",
+    "max_pool2d",
     "maximum",
     "mean",
     "merge",
     "min",
+    "min_pool2d",
     "minimum",
     "mul",
     "named",
@@ -219,6 +249,7 @@ __all__ = [
     "ne",
     "neg",
     "numpy",
+    "pad",
     "permute",
     "pick",
     "pow",
@@ -249,11 +280,16 @@ __all__ = [
     "try_argmax",
     "try_argmin",
     "try_astype",
+    "try_attention",
+    "try_avg_pool2d",
     "try_backward",
     "try_broadcast_like",
     "try_broadcast_to",
     "try_clamp",
     "try_concat",
+    "try_conv1d",
+    "try_conv2d",
+    "try_conv_transpose2d",
     "try_cumsum",
     "try_detach",
     "try_div",
@@ -279,10 +315,12 @@ __all__ = [
     "try_masked_fill",
     "try_matmul",
     "try_max",
+    "try_max_pool2d",
     "try_maximum",
     "try_mean",
     "try_merge",
     "try_min",
+    "try_min_pool2d",
     "try_minimum",
     "try_mul",
     "try_named",
@@ -290,6 +328,7 @@ __all__ = [
     "try_ne",
     "try_neg",
     "try_numpy",
+    "try_pad",
     "try_permute",
     "try_pick",
     "try_pow",
@@ -315,10 +354,12 @@ __all__ = [
     "try_transpose",
     "try_unbind",
     "try_unsqueeze",
+    "try_upscale2d",
     "try_var",
     "try_where",
     "unbind",
     "unsqueeze",
+    "upscale2d",
     "var",
     "where",
 ]

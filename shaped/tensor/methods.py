@@ -7,17 +7,22 @@ from shaped.result import twin
 from shaped.tensor import arrays as _arrays
 from shaped.tensor.ops import activations as _activations
 from shaped.tensor.ops import arithmetic as _arithmetic
+from shaped.tensor.ops import attending as _attending
 from shaped.tensor.ops import conversion as _conversion
+from shaped.tensor.ops import convolving as _convolving
 from shaped.tensor.ops import creation as _creation
 from shaped.tensor.ops import gathering as _gathering
 from shaped.tensor.ops import joining as _joining
 from shaped.tensor.ops import logic as _logic
 from shaped.tensor.ops import naming as _naming
+from shaped.tensor.ops import padding as _padding
+from shaped.tensor.ops import pooling as _pooling
 from shaped.tensor.ops import products as _products
 from shaped.tensor.ops import reductions as _reductions
 from shaped.tensor.ops import rows as _rows
 from shaped.tensor.ops import slicing as _slicing
 from shaped.tensor.ops import tracing as _tracing
+from shaped.tensor.ops import upscaling as _upscaling
 from shaped.tensor.ops import views as _views
 from shaped.tensor.operators import equality, reflected
 from shaped.tensor.spec import Place
@@ -184,6 +189,24 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_log_softmax = twin(_rows.log_softmax)
     cumsum = _rows.cumsum
     try_cumsum = twin(_rows.cumsum)
+    conv1d = _convolving.conv1d
+    try_conv1d = twin(_convolving.conv1d)
+    conv2d = _convolving.conv2d
+    try_conv2d = twin(_convolving.conv2d)
+    conv_transpose2d = _convolving.conv_transpose2d
+    try_conv_transpose2d = twin(_convolving.conv_transpose2d)
+    max_pool2d = _pooling.max_pool2d
+    try_max_pool2d = twin(_pooling.max_pool2d)
+    min_pool2d = _pooling.min_pool2d
+    try_min_pool2d = twin(_pooling.min_pool2d)
+    avg_pool2d = _pooling.avg_pool2d
+    try_avg_pool2d = twin(_pooling.avg_pool2d)
+    upscale2d = _upscaling.upscale2d
+    try_upscale2d = twin(_upscaling.upscale2d)
+    pad = _padding.pad
+    try_pad = twin(_padding.pad)
+    attention = _attending.attention
+    try_attention = twin(_attending.attention)
     named = _naming.named
     try_named = twin(_naming.named)
     rename = _naming.rename

@@ -1,0 +1,1 @@
+"""Primitives that a backend may run whole, each with its default in terms of simpler ones."""

@@ -1,0 +1,72 @@
+"""Convolution, pooling, resizing and attention."""
+
+from collections.abc import Iterator
+
+from tools.signatures.model import Case, Default, Floating, Number, Op
+from tools.signatures.notation import AXES, MAX_RANK, A, Like, T, X
+
+
+def _resized(dims: list[str]) -> list[str]:
+    return [f"Resized[{dim}]" for dim in dims]
+
+
+def _convolution(rank: int, transposed: bool = False) -> Iterator[Case]:
+    """With groups, the weight's second axis holds one group's share of its channels."""
+    inputs, outputs, share, sizes, kernel = "A0", "X0", "X1", A[2 : 2 + rank], X[2 : 2 + rank]
+    whole = T([*((inputs, outputs) if transposed else (outputs, inputs)), *kernel])
+    grouped = T([outputs, share, *kernel])
+    if transposed:
+        grouped = Like([inputs, f"Resized[{outputs}]", *kernel])
+    for batch in ["A1"], []:
+        x, result = Like([*batch, inputs, *_resized(sizes)]), T([*batch, outputs, *sizes])
+        bias, one = Default(f"{T([outputs])} | None"), Default("Literal[1]")
+        yield Case(result, x=x, weight=whole, bias=bias, groups=one)
+        any_bias = Default(f"{T(['X4'])} | None") if transposed else bias
+        yield Case(result, x=x, weight=grouped, bias=any_bias, groups="int")
+
+
+def _pad() -> Iterator[Case]:
+    for at in AXES:
+        x = Like(at.replaced(f"Resized[{at.dim}]"))
+        yield Case(T(at.shape), x=x, pad="tuple[int, int]", axis=at.axis_or_default(-1))
+    for rank in range(2, MAX_RANK + 1):
+        x, pad = Like(["*R", *_resized(A[:rank])]), f"tuple[{', '.join(['int'] * 2 * rank)}]"
+        yield Case(T(["*R", *A[:rank]]), x=x, pad=pad, axis=Default("Literal[-1]"))
+
+
+def _attention() -> Iterator[Case]:
+    queries, keys, features, values = X[:4]
+    for rank in range(MAX_RANK - 1):
+        lead, shared = A[:rank], [f"{dim} | One" for dim in A[:rank]]
+        scores = [*shared, f"{queries} | One", f"{keys} | One"]
+        masks = [Like(scores[start:], "E | bool_") for start in range(rank + 2)]
+        for k in [T([*lead, keys, features])] + [Like([*shared, keys, features])] * bool(rank):
+            yield Case(
+                T([*lead, queries, values]),
+                q=T([*lead, queries, features]),
+                k=k,
+                v=k.replace(features, values),
+                mask=Default(" | ".join([*masks, "None"])),
+            )
+    yield Case(
+        T(["*R", queries, values]),
+        q=T(["*R", queries, features]),
+        k=T(["*R", keys, features]),
+        v=T(["*R", keys, values]),
+        mask=Default(f"{T([queries, keys], 'bool_')} | {T([queries, keys])} | None"),
+    )
+
+
+_RESAMPLED = [Case(T(["*R", *A[:2]]), x=Like(["*R", *_resized(A[:2])]))]
+
+OPS = [
+    Op("convolving.conv1d", list(_convolution(1)), Floating),
+    Op("convolving.conv2d", list(_convolution(2)), Floating),
+    Op("convolving.conv_transpose2d", list(_convolution(2, transposed=True)), Floating),
+    Op("pooling.max_pool2d", _RESAMPLED, Number),
+    Op("pooling.min_pool2d", _RESAMPLED, Number),
+    Op("pooling.avg_pool2d", _RESAMPLED, Floating),
+    Op("upscaling.upscale2d", _RESAMPLED),
+    Op("padding.pad", list(_pad())),
+    Op("attending.attention", list(_attention()), Floating),
+]
