@@ -1,0 +1,1 @@
+"""Weight files: reading and writing their formats, and fitting their entries to a model."""

@@ -1,0 +1,38 @@
+"""Replacing a file so that it is always whole: either the old one, or the new."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A new file, which takes the place of `path` once the block has ended and it is on disk."""
+    path = Path(os.path.realpath(path))  # A link goes on pointing at the file.
+    partial = path.with_name(f".{path.name[:48]}.{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            with suppress(OSError):  # There may be no old file, or no modes on this file system.
+                partial.chmod(stat.S_IMODE(path.stat().st_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise
+    _flush_folder(path.parent)
+
+
+def _flush_folder(folder: Path) -> None:
+    """Make the new name outlast a power cut, on the systems that can open a folder."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,169 @@
+"""Matching a file's entries with a model's variables, and reading them in: all, or none."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shaped.backends.host import HostBackend, view
+from shaped.dims import describe
+from shaped.dtypes import Floating, Integer
+from shaped.errors import CheckpointError, OutOfMemory
+from shaped.ir import memory
+from shaped.nn.parameter import Variable
+from shaped.nn.weights.entries import Array, Entry, brief
+from shaped.nn.weights.naming import Names, Rename, Selection, renamer
+from shaped.tensor.spec import Spec
+
+_MAX_LISTED = 1000
+
+
+class Source(NamedTuple):
+    """An entry, and how it is to be read."""
+
+    name: str
+    entry: Entry
+    transposed: bool = False
+
+
+class Problems:
+    """All that keeps a file from fitting, so that one error can tell it all."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, list[str]] = {}
+
+    def add(self, heading: str, line: str) -> None:
+        """Note one more."""
+        self._lines.setdefault(heading, []).append(line)
+
+    def check(self, summary: str) -> None:
+        """Raise if there are any."""
+        report = [summary]
+        for heading, lines in self._lines.items():
+            report.append(f"  {heading} ({len(lines)}):")
+            report += [f"    {line}" for line in lines[:_MAX_LISTED]]
+            report += ["    ..."] * (len(lines) > _MAX_LISTED)
+        if self._lines:
+            raise CheckpointError("\n".join(report))
+
+
+def match(
+    entries: Mapping[str, Entry],
+    variables: Mapping[str, Variable],
+    problems: Problems,
+    *,
+    rename: Rename | None = None,
+    transpose: Names = (),
+    ignore: Names = (),
+) -> dict[Variable, list[Source]]:
+    """The entries of each variable. A tied one needs one, and may have one under each path."""
+    path_of = renamer(rename)
+    transposed, ignored = Selection("transpose", transpose), Selection("ignore", ignore)
+    found: dict[Variable, list[Source]] = {}
+    taken: dict[str, str] = {}
+    for name, entry in entries.items():
+        if name in ignored or (path := path_of(name)) in ignored:
+            continue
+        label = brief(name) if path == name else f"{brief(name)}, renamed {brief(path)}"
+        source = Source(label, entry, any([name in transposed, path in transposed]))
+        if path not in variables:
+            problems.add("not in the model", label)
+        elif taken.setdefault(path, name) != name:
+            problems.add(
+                "renamed alike", f"{brief(taken[path])} and {brief(name)} both give {path}"
+            )
+        else:
+            found.setdefault(variables[path], []).append(source)
+            compare(source, variables[path]._spec, problems)
+
+    excused = {variable for path, variable in variables.items() if path in ignored}
+    for path, variable in variables.items():
+        if variable not in found and variable not in excused:
+            excused.add(variable)
+            problems.add("missing from the file", path)
+    for pattern in transposed.idle:  # A square matrix would load, wrongly, without a word.
+        problems.add("in transpose, but matching nothing", pattern)
+    return found
+
+
+def compare(source: Source, spec: Spec, problems: Problems) -> None:
+    """Note if an entry has the wrong shape for `spec`, or is another kind of number."""
+    name, entry, transposed = source
+    shape = _swapped(entry.shape) if transposed else entry.shape
+    if shape != spec.layout.sizes:
+        given = f"{brief(shape)} once transposed" if transposed else f"{brief(shape)} in the file"
+        hint = ""
+        if _swapped(shape) == spec.layout.sizes:
+            hint = ". Take it out of transpose." if transposed else ". Add it to transpose."
+        problems.add(
+            "of another shape", f"{name}: {given}, {describe(spec.shape)} in the model{hint}"
+        )
+    kinds = (
+        "fV"
+        if issubclass(spec.dtype, Floating)
+        else "iu"
+        if issubclass(spec.dtype, Integer)
+        else "b"
+    )
+    if entry.dtype is None or entry.dtype.kind not in kinds:
+        line = f"{name}: {brief(entry.dtype_name)} in the file, {spec.dtype.__name__} in the model"
+        problems.add("of another dtype", line)
+
+
+def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-2], *shape[-2:][::-1])
+
+
+def stage(sources: Sequence[Source], spec: Spec) -> memory.Buffer:
+    """A new buffer with the values of the first source, which any others must agree with."""
+    backend, layout = spec.device.backend, spec.layout
+    data = backend.pool.allocate(layout.nbytes)
+    in_place = isinstance(backend, HostBackend)
+    try:
+        array = view(data, layout) if in_place else np.empty(layout.sizes, spec.dtype.type)
+    except MemoryError as error:
+        raise OutOfMemory(f"load: {error}") from None
+    first, *others = sources
+    for part, values in _chunks(first, array, spec):
+        part[...] = values
+    for other in others:
+        if any(part.tobytes() != values.tobytes() for part, values in _chunks(other, array, spec)):
+            raise CheckpointError(
+                f"{first.name} and {other.name} are tied in the model, but differ in the file. "
+                "Pass one of them to ignore."
+            )
+    if not in_place:
+        backend.upload(array, data)
+    return data
+
+
+def _chunks(source: Source, array: Array, spec: Spec) -> Iterator[tuple[Array, Array]]:
+    """Parts of `array`, each with its values in the dtype of `spec`."""
+    target = array.mT if source.transposed and array.ndim > 1 else array
+    try:
+        for part, values in source.entry.chunks(target):
+            yield part, _converted(values, spec)
+    except CheckpointError as error:
+        raise CheckpointError(f"reading {source.name}: {error}") from None
+
+
+def _converted(values: Array, spec: Spec) -> Array:
+    dtype: np.dtype[Any] = np.dtype(spec.dtype.type)
+    if dtype.kind == "b":  # Kernels count on a bool being 0 or 1.
+        return np.asarray(values.view(np.uint8) != 0)
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype, copy=False)
+        if not np.can_cast(values.dtype, dtype):
+            floating = issubclass(spec.dtype, Floating)
+            lost = np.isinf(result) & np.isfinite(values) if floating else result != values
+            if lost.any():
+                raise CheckpointError(f"{values[lost][0]} is too large for {spec.dtype.__name__}")
+    return result
+
+
+def commit(staged: Mapping[Variable, memory.Buffer]) -> None:
+    """Give each variable its new buffer, and the old ones back to the system. This cannot fail."""
+    for variable, data in staged.items():
+        variable._rebind(data, variable._spec)
+    for device in {variable._spec.device for variable in staged}:
+        device.backend.pool.release()

@@ -1,0 +1,97 @@
+"""NumPy's format: a zip archive of .npy files. `np.load` would allocate whatever one claims."""
+
+import functools
+import io
+import math
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from tokenize import TokenError
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from shaped.dtypes import bf16
+from shaped.errors import CheckpointError
+from shaped.nn.weights import foreign
+from shaped.nn.weights.entries import Contents, Entry, Stored, brief, is_shape
+
+_MAX_HEADER_BYTES = 4096
+
+_DAMAGE = (
+    zipfile.BadZipFile, zlib.error, EOFError, OSError, OverflowError, RuntimeError,
+    LookupError, SyntaxError, TokenError, TypeError, ValueError,
+)  # fmt: skip
+"""What zipfile and NumPy raise for bytes that make no sense."""
+
+
+@contextmanager
+def _reporting_damage(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise CheckpointError(f"{subject} is truncated or damaged: {brief(str(error))}") from None
+
+
+def read(file: IO[bytes]) -> Contents:
+    """The header of each member."""
+    with _reporting_damage("it"):
+        archive = zipfile.ZipFile(file)
+    if any(name.endswith("data.pkl") for name in archive.namelist()):
+        raise CheckpointError(f"it is {foreign.PICKLE}")
+    contents = Contents()
+    for member in archive.infolist():
+        name = member.filename.removesuffix(".npy")
+        if name == member.filename:
+            raise CheckpointError(f"it is a zip archive, but {brief(name)} in it is no .npy array")
+        if name in contents.entries:
+            raise CheckpointError(f"it lists {brief(name)} more than once")
+        with _reporting_damage(brief(name)):
+            contents.entries[name] = _entry(archive, member)
+    return contents
+
+
+def _entry(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:
+    # With other methods, zipfile inflates without limit however little is asked for.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise CheckpointError(
+            f"{brief(member.filename)} is compressed in a way that NumPy's never are"
+        )
+    with archive.open(member) as stream:
+        head = io.BytesIO(stream.read(_MAX_HEADER_BYTES))
+    first = npy.read_magic(head) == (1, 0)
+    with warnings.catch_warnings(action="ignore"):  # About how an old header is spelled.
+        shape, column_major, dtype = (
+            npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        )(head)
+    opener = functools.partial(_at, archive, member, head.tell())
+    if not is_shape(shape):
+        raise ValueError(f"it claims the shape {shape}")
+    if dtype.hasobject:
+        return Entry(shape, None, "pickled objects", opener)
+    if math.prod(shape) * dtype.itemsize != (nbytes := member.file_size - head.tell()):
+        raise ValueError(f"it has {nbytes:,} bytes, which is wrong for {dtype} of shape {shape}")
+    if dtype == np.dtype("V2"):  # How NumPy writes a bfloat16, which it does not know.
+        return Entry(shape, np.dtype(bf16.type), "bfloat16", opener, column_major)
+    return Entry(shape, dtype if dtype.kind in "fiub" else None, dtype.name, opener, column_major)
+
+
+@contextmanager
+def _at(archive: zipfile.ZipFile, member: zipfile.ZipInfo, position: int) -> Iterator[IO[bytes]]:
+    with _reporting_damage("the archive"), archive.open(member) as stream:
+        stream.read(position)
+        yield stream
+
+
+def write(file: IO[bytes], arrays: Mapping[str, Stored]) -> None:
+    """NumPy has no bfloat16, so that is written as float32, which holds it exactly."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, stored in arrays.items():
+            array = stored.fetch()
+            if array.dtype.name == "bfloat16":
+                array = array.astype(np.float32)
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)
