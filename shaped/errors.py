@@ -30,6 +30,14 @@ class TapeError(ShapedError):
     """A gradient would be missing, partial or stale."""
 
 
+class JitError(ShapedError):
+    """A jitted function does something that a replay could not do again."""
+
+
+class ExportError(ShapedError):
+    """A model cannot be exported. No file has been written."""
+
+
 class CheckpointError(ShapedError):
     """A file cannot be read, or does not fit the model. Nothing has been changed."""
 

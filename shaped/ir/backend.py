@@ -53,7 +53,7 @@ class Backend(ABC):
 
     def compile(self, primitive: Primitive) -> Kernel:
         """The kernel for any primitive."""
-        if isinstance(primitive, Transfer):
+        if isinstance(primitive, HostWork):
             return primitive.kernel(self)
         program = primitive if isinstance(primitive, Program) else self.lower(primitive)
         return self.build(primitive) if program is None else self.link(self.flatten(program))
@@ -99,16 +99,22 @@ def _called_from(call: Step, program: Program, scratch_start: int) -> Iterator[S
         yield Step(primitive, places, tuple(call.numbers[i] for i in numbers))
 
 
+class HostWork(Primitive, ABC):
+    """Work that Python does between kernels. It is never a step of a `Program`."""
+
+    @abstractmethod
+    def kernel(self, backend: Backend) -> Kernel:
+        """The function that does it, leaving its results on `backend`."""
+
+
 @dataclass(frozen=True)
-class Transfer(Primitive):
+class Transfer(HostWork):
     """Copy from another backend's buffer to a dense one here, by way of the host."""
 
     source: Layout
     origin: Backend
 
     def kernel(self, backend: Backend) -> Kernel:
-        """The kernel that brings the data to `backend`."""
-
         def run(buffers: Sequence[Buffer], numbers: Sequence[float]) -> None:
             backend.upload(self.origin.download(buffers[0], self.source), buffers[1])
 

@@ -33,7 +33,7 @@ class Shelf(list[Block]):
 class Buffer:
     """A place in a block. The block is reused when its buffer and all views of it are gone."""
 
-    __slots__ = ("address", "block", "home", "owner")
+    __slots__ = ("__weakref__", "address", "block", "home", "owner")
 
     def __init__(self, block: Block, address: int, owner: "Buffer | None" = None) -> None:
         self.block = block
@@ -57,9 +57,28 @@ class Buffer:
     def disown(self) -> None:
         """Never reuse or overwrite this block: code outside the library is about to see it."""
         root = self.owner or self
+        if isinstance(root, Alias):
+            root.source.disown()
         shelf, root.home = root.home, None
         if shelf is not None:
             shelf.count_blocks(-1)
+
+
+class Alias(Buffer):
+    """The memory of `source`, under an identity of its own, by which an observer can know it."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: Buffer) -> None:
+        super().__init__(source.block, source.address)
+        self.source = source
+
+
+def unaliased(buffer: Buffer) -> Buffer:
+    """The buffer that an alias stands for."""
+    while isinstance(buffer, Alias):
+        buffer = buffer.source
+    return buffer
 
 
 class Pool:

@@ -15,6 +15,8 @@ from shaped.ir import memory
 from shaped.nn import mode
 from shaped.result import Result, attempt
 from shaped.shapes import matching
+from shaped.tensor.observing import active as observers
+from shaped.tensor.observing import observer
 from shaped.tensor.ops import conversion
 from shaped.tensor.ops.tracing import detach
 from shaped.tensor.spec import Spec, common_device
@@ -27,12 +29,18 @@ S = TypeVar("S", bound=tuple[Any, ...], default=Any)
 class Variable(Tensor[S, Any, Any]):
     """A tensor whose value can be replaced. What was taken from it earlier keeps the old one."""
 
-    __slots__ = ("_frozen",)
+    __slots__ = ("_buffer", "_frozen")
 
     def __init__(self, value: Tensor[S, Any, Any], /) -> None:
         spec = spec_of(type(self).__name__, value)
         self._frozen = False
-        self._data, self._spec = _stored(value), spec.dense()
+        data = _stored(value)
+        self._buffer, self._spec = memory.unaliased(data), spec.dense()
+        observer().created(self, data)
+
+    @property
+    def _data(self) -> memory.Buffer:  # type: ignore[override]
+        return observer().read(self, self._buffer) if observers else self._buffer
 
     def assign(self, value: Tensor[S, Any, Any], /) -> None:
         """Take the values of a tensor of the same shape, dtype and device."""
@@ -48,7 +56,9 @@ class Variable(Tensor[S, Any, Any]):
 
     def _rebind(self, data: memory.Buffer, spec: Spec) -> None:
         """Every change goes through here."""
-        self._data, self._spec = data, spec
+        if observers:
+            observer().assigned(self, data)
+        self._buffer, self._spec = memory.unaliased(data), spec
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return _restore, (type(self), detach(self), self._frozen)
@@ -91,8 +101,9 @@ class Parameter(Variable[S]):
         return self._leaf
 
     def _rebind(self, data: memory.Buffer, spec: Spec) -> None:
+        Variable._rebind(self, data, spec)
         self._leaf.stale = True
-        self._data, self._spec, self._leaf = data, spec, Source(self._mark)
+        self._leaf = Source(self._mark)
 
 
 def _stored(value: Value) -> memory.Buffer:
@@ -107,12 +118,12 @@ def _restore(kind: type[Variable], value: Any, frozen: bool) -> Variable:
 
 
 def _holders(value: Any) -> int:
-    return sys.getrefcount(value._data)
+    return sys.getrefcount(value._buffer)
 
 
-_ONE_HOLDER = _holders(SimpleNamespace(_data=object()))
+_ONE_HOLDER = _holders(SimpleNamespace(_buffer=object()))
 
 
-def owns_memory(value: Value) -> bool:
+def owns_memory(value: Variable) -> bool:
     """Whether nothing else can see this tensor's buffer, so that an update may overwrite it."""
-    return _holders(value) == _ONE_HOLDER and value._data.home is not None
+    return _holders(value) == _ONE_HOLDER and value._buffer.home is not None

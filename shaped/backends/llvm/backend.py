@@ -1,14 +1,11 @@
 """Linking primitives into programs that run in one native call."""
 
-import array
-import operator
-import struct
 from collections.abc import Sequence
+from typing import NoReturn
 
 from shaped.backends.host import HostBackend
-from shaped.backends.llvm import indexing, long_folds, map_plan, matmul, workers
+from shaped.backends.llvm import entry, indexing, long_folds, map_plan, matmul, workers
 from shaped.backends.llvm.frames import CHUNK, TASKS, Launch
-from shaped.dtypes import f64
 from shaped.errors import KernelError, bad_index
 from shaped.ir.backend import Kernel
 from shaped.ir.memory import Buffer
@@ -25,7 +22,8 @@ from shaped.ir.primitives import (
     Step,
 )
 
-_address = operator.attrgetter("address")
+_CYCLES_UNDER_GIL = 20_000
+"""Work shorter than this keeps the GIL, which could take far longer to get back."""
 
 
 class LlvmBackend(HostBackend):
@@ -77,22 +75,20 @@ class LlvmBackend(HostBackend):
                 words += frame
                 launches.append(launch)
         words[:2] = len(launches), helpers
-        frames = array.array("q", words).tobytes()
-        formats = "".join("d" if dtype is f64 else "q" for dtype in number_types)
-        pack = struct.Struct(f"8x{first_number - 1}Q{formats}").pack
-        scratch = self.pool.allocator(program.scratch) if program.scratch else None
+
+        def fail(step: int, index: int) -> NoReturn:
+            op, size = launches[step].checks or ("", 0)
+            raise bad_index(op, index, size)
+
+        releases_gil = sum(launch.cycles for launch in launches) > _CYCLES_UNDER_GIL
+        run = entry.kernel(words, first_number - 1, number_types, releases_gil, fail)
+        if not helpers and not program.scratch:
+            return run
         pool = workers.pool()
-        run = pool.run
+        scratch = [self.pool.allocator(program.scratch)] if program.scratch else []
 
         def kernel(buffers: Sequence[Buffer], numbers: Sequence[float]) -> None:
-            if helpers:
-                pool.hire(helpers)
-            if scratch:
-                buffers = (*buffers, scratch())
-            # A new bytes object, which nothing else can see: a kernel may write its first word.
-            slots = pack(*map(_address, buffers), *numbers)
-            if failed := run(frames, slots):
-                op, size = launches[failed - 1].checks or ("", 0)
-                raise bad_index(op, struct.unpack_from("q", slots)[0], size)
+            pool.hire(helpers)
+            run([*buffers[:buffer_count], *[allocate() for allocate in scratch]], numbers)
 
         return kernel

@@ -4,7 +4,7 @@ Every kernel is `void kernel(frame, slots, start, stop)`, and does tasks `start`
 
 - The frame is fixed when a program is linked. It has a header, then a slot and an offset for each
   buffer, a slot for each number, and last the kernel's own words: its sizes and strides.
-- The slots are packed for each call: a word for faults, then the call's addresses and numbers.
+- The slots are filled for each call: a word for faults, then the call's addresses and numbers.
 
 So new sizes need no new code, and a whole program is one array of frames and one native call.
 """

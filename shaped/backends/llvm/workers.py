@@ -10,8 +10,6 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable
-from typing import Any
 
 from shaped.backends.llvm import compiler
 from shaped.backends.llvm.builder import (
@@ -25,6 +23,7 @@ from shaped.backends.llvm.builder import (
     Value,
     Variable,
 )
+from shaped.backends.llvm.cpython import Embedded, api
 from shaped.backends.llvm.frames import CHUNK, CODE, LENGTH, TASKS, WORD
 
 _MAX_WORKERS = 255
@@ -40,15 +39,12 @@ _BEDS = 4 * _LINE  # For each worker: whether it is asleep, and the lock that it
 _STATE_WORDS = _BEDS + 2 * _MAX_WORKERS
 
 
-class _Shared(Function):
+class _Shared(Embedded):
     """A function over the pool's state."""
 
     def __init__(self, state: int, *parameters: Type, returns: Type = VOID) -> None:
         super().__init__(*parameters, returns=returns)
         self.state = self.address(state)
-
-    def address(self, number: int) -> Value:
-        return self.constant(number).to("inttoptr", "ptr")
 
     def _at(self, word: Value | int) -> Value:
         return self.state + word * WORD
@@ -71,10 +67,6 @@ class _Shared(Function):
             self.call("llvm.x86.sse2.pause", VOID)
         elif compiler.host().triple.startswith(("aarch64", "arm64")):
             self.call("llvm.aarch64.isb", VOID, self.constant(15, I32))
-
-    def python(self, name: str, returns: Type, *args: Value) -> None:
-        function = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p)
-        self.call(self.address(function.value or 0), returns, *args)
 
     def header(self, frame: Value, word: int, kind: Type = I64) -> Value:
         return self.load(kind, frame + word * WORD)
@@ -177,24 +169,18 @@ def _share(f: _Shared, frame: Value, slots: Value, chunks: Value, helpers: Value
     f.put(_BUSY, 0)
 
 
-def _python(name: str, returns: Any, *parameters: Any) -> Callable[..., int]:
-    return ctypes.PYFUNCTYPE(returns, *parameters)((name, ctypes.pythonapi))
-
-
 class Workers:
     """The process's one pool. It starts threads as programs first need them."""
 
     def __init__(self) -> None:
         # Never freed, like the code: a worker may be spinning on it as the interpreter exits.
-        calloc = _python("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
+        calloc = api("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
         self._address = -(-calloc(_STATE_WORDS + _LINE, WORD) // 64) * 64
         self._state = (ctypes.c_int64 * _STATE_WORDS).from_address(self._address)
         self._hiring = threading.Lock()
         self.wanted = 0
-        # Untyped, since ctypes passes bytes fastest when it has no argument types to check.
-        runner: Any = ctypes.CFUNCTYPE(ctypes.c_int64)(compiler.load(_runner(self._address)))
-        runner.argtypes = None
-        self.run: Callable[[bytes, bytes], int] = runner
+        self.run = compiler.load(_runner(self._address))
+        """The address of `run(program, slots)`."""
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget)
 
@@ -210,10 +196,10 @@ class Workers:
         with self._hiring:
             self.wanted = max(self.wanted, count)
             for number in range(self._state[_WORKERS], min(count, _MAX_WORKERS)):
-                lock = _python("PyThread_allocate_lock", pointer)()
-                _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
+                lock = api("PyThread_allocate_lock", pointer)()
+                api("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
                 self._state[_BEDS + 2 * number + 1] = lock
-                start = _python("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
+                start = api("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
                 if start(self._work, number) == -1:
                     return
                 self._state[_WORKERS] = number + 1

@@ -1,0 +1,140 @@
+"""The way in from Python: a built-in function for each linked program.
+
+ctypes would do, but converting its arguments costs more than a small op does. This entry is written
+against CPython's stable C API, and turns `kernel(buffers, numbers)` into a program's slots.
+"""
+
+import array
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from shaped.backends.llvm import compiler, workers
+from shaped.backends.llvm.builder import I32, I64, POINTER, VOID, Type, Value
+from shaped.backends.llvm.cpython import Embedded, api
+from shaped.backends.llvm.frames import WORD
+from shaped.caching import memoized
+from shaped.dtypes import Dtype, f64
+from shaped.ir.backend import Kernel
+
+_METH_FASTCALL = 0x80
+_ADDRESS = "address"
+_BUFFERS, _NUMBERS, _RELEASES_GIL, _IS_FLOAT = range(4)
+"""The words before a program: two counts, a flag, and then a flag for each number."""
+
+
+def kernel(
+    program: Sequence[int],
+    buffers: int,
+    numbers: Sequence[Dtype],
+    releases_gil: bool,
+    fail: Callable[[int, int], NoReturn],
+) -> Kernel:
+    """The function that runs `program`. At a fault it calls `fail(step, index)`."""
+    head = (buffers, len(numbers), releases_gil, *(dtype is f64 for dtype in numbers))
+    bound = array.array("q", (*head, *program)).tobytes(), fail
+    new = api(
+        "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    function: Kernel = new(ctypes.addressof(_method()), bound, None)
+    return function
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@memoized()
+def _method() -> _MethodDef:
+    method = _MethodDef(b"kernel", compiler.load(_Entry()), _METH_FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # Kernels point to it until the very end.
+    return method
+
+
+class _Entry(Embedded):
+    """`PyObject *kernel(PyObject *bound, PyObject **args, Py_ssize_t count)`."""
+
+    def __init__(self) -> None:
+        super().__init__(POINTER, POINTER, I64, returns=POINTER)
+        bound, args, _ = self.arguments
+        head = self.python("PyBytes_AsString", POINTER, self._item(bound, 0))
+        buffers, numbers, releases_gil = (self.load(I64, head + i * WORD) for i in range(_IS_FLOAT))
+        self.slots = slots = self.python("PyMem_Malloc", POINTER, (buffers + numbers + 1) * WORD)
+        with self.when(self.is_null(slots)):
+            self.leave(self.python("PyErr_NoMemory", POINTER))
+        self.store(self.constant(0), slots)
+
+        with self.loop(0, buffers) as i:
+            buffer = self._checked(
+                self.python("PySequence_GetItem", POINTER, self.load(POINTER, args), i)
+            )
+            address = self.python("PyObject_GetAttr", POINTER, buffer, self.address(id(_ADDRESS)))
+            self.python("Py_DecRef", VOID, buffer)
+            self._fill(i, "PyLong_AsVoidPtr", POINTER, self._checked(address))
+        with self.loop(0, numbers) as i:
+            sequence = self.load(POINTER, args + WORD)
+            number = self._checked(self.python("PySequence_GetItem", POINTER, sequence, i))
+            is_float = self.load(I64, head + (i + _IS_FLOAT) * WORD).differs(0)
+            with self.when(is_float):
+                self._fill(buffers + i, "PyFloat_AsDouble", Type("double"), number)
+            with self.when(is_float ^ 1):
+                self._fill(buffers + i, "PyLong_AsLongLong", I64, number)
+
+        program = head + (numbers + _IS_FLOAT) * WORD
+        (failed,) = self.either(
+            releases_gil.equals(0),
+            lambda: [self._run(program)],
+            lambda: [self._run_freely(program)],
+        )
+        index = self.load(I64, slots)
+        self.python("PyMem_Free", VOID, slots)
+        with self.when(failed.differs(0)):
+            self._report(self._item(bound, 1), failed - 1, index)
+        self.python("Py_IncRef", VOID, self.address(id(None)))
+        self.leave(self.address(id(None)))
+
+    def _report(self, fail: Value, *numbers: Value) -> None:
+        """Return `fail(*numbers)`, which raises."""
+        args = self.python("PyTuple_New", POINTER, self.constant(len(numbers)))
+        with self.when(self.is_null(args)):
+            self.leave(args)
+        for position, number in enumerate(numbers):
+            item = self.python("PyLong_FromLongLong", POINTER, number)
+            with self.when(self.is_null(item)):
+                self.leave(item)
+            self.python("PyTuple_SetItem", I32, args, self.constant(position), item)
+        result = self.python("PyObject_CallObject", POINTER, fail, args)
+        self.python("Py_DecRef", VOID, args)
+        self.leave(result)
+
+    def _item(self, bound: Value, position: int) -> Value:
+        return self.python("PyTuple_GetItem", POINTER, bound, self.constant(position))
+
+    def _fail_if(self, condition: Value) -> None:
+        with self.when(condition):
+            self.python("PyMem_Free", VOID, self.slots)
+            self.leave(self.address(0))
+
+    def _checked(self, result: Value) -> Value:
+        self._fail_if(self.is_null(result))
+        return result
+
+    def _fill(self, position: Value, conversion: str, kind: Type, source: Value) -> None:
+        """Convert an object, whose reference this takes, into a slot."""
+        self.store(self.python(conversion, kind, source), self.slots + (position + 1) * WORD)
+        self.python("Py_DecRef", VOID, source)
+        self._fail_if(self.is_null(self.python("PyErr_Occurred", POINTER)) ^ 1)
+
+    def _run(self, program: Value) -> Value:
+        return self.call(self.address(workers.pool().run), I64, program, self.slots)
+
+    def _run_freely(self, program: Value) -> Value:
+        thread = self.python("PyEval_SaveThread", POINTER)
+        failed = self._run(program)
+        self.python("PyEval_RestoreThread", VOID, thread)
+        return failed

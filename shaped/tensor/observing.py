@@ -1,0 +1,107 @@
+"""How a whole-program tool, such as `jit` or an exporter, watches a function as it runs eagerly.
+
+The library tells the thread's observer of each op, and of the few things that are not ops: changes
+to variables, state that lives on the host, and data that leaves the device.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeAlias
+
+from shaped.ir.memory import Buffer
+from shaped.tensor.plan import Op, Plan
+from shaped.tensor.spec import Spec
+from shaped.tensor.value import Value
+
+Undo: TypeAlias = Callable[[], object]
+Advance: TypeAlias = Callable[[], tuple[Sequence[float], Undo]]
+"""Moves some state on the host one step on. It gives that step's numbers, and how to move back."""
+
+
+class Observer:
+    """Sees everything, and does nothing."""
+
+    def ran(
+        self,
+        op: Op,
+        plan: Plan,
+        specs: Sequence[Spec],
+        buffers: Sequence[Buffer],
+        numbers: Sequence[float],
+    ) -> None:
+        """An op has run. `buffers` has its operands' and then its results'."""
+
+    def read(self, variable: Value, data: Buffer) -> Buffer:
+        """A variable is being read. The answer, perhaps an `Alias`, is used in place of `data`."""
+        return data
+
+    def created(self, variable: Value, data: Buffer) -> None:
+        """A variable has been made."""
+
+    def assigned(self, variable: Value, data: Buffer) -> None:
+        """A variable is about to take `data` as its value."""
+
+    def advanced(self, advance: Advance, numbers: Sequence[float]) -> Sequence[float]:
+        """State on the host has moved on. The answer is used in place of `numbers`."""
+        return numbers
+
+    def assumed(self, holds: Callable[[], bool]) -> None:
+        """What runs from here on is right only while `holds()` is true."""
+
+    def used(self, module: object) -> None:
+        """A module has been called, or searched for its variables."""
+
+    def reversed(self) -> None:
+        """`backward` is about to run."""
+
+    def left_device(self, op: str) -> None:
+        """A tensor's elements are about to reach Python."""
+
+
+class _Current(threading.local):
+    observer: Observer | None = None
+
+
+_current = _Current()
+
+active: list[Observer] = []
+"""The observers of all threads. Hot paths test this first, since it is nearly always empty."""
+
+_NOBODY = Observer()
+
+
+def observer() -> Observer:
+    """This thread's observer, or one that does nothing."""
+    return (active and _current.observer) or _NOBODY
+
+
+def is_observed() -> bool:
+    """Whether this thread has an observer."""
+    return observer() is not _NOBODY
+
+
+@contextmanager
+def observed_by(new: Observer) -> Iterator[None]:
+    """Make `new` this thread's observer, for a block."""
+    before, _current.observer = _current.observer, new
+    active.append(new)
+    try:
+        yield
+    finally:
+        active.remove(new)
+        _current.observer = before
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """A block for work that is done once, such as making an optimizer's state."""
+    return observed_by(_NOBODY)
+
+
+def live(advance: Advance) -> tuple[Sequence[float], Undo]:
+    """Call `advance`, and have each replay call it again.
+
+    Pass its numbers to ops as they are: anything computed from them would be frozen.
+    """
+    numbers, undo = advance()
+    return observer().advanced(advance, numbers), undo
