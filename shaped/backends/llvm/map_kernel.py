@@ -60,10 +60,10 @@ _CALL, _ROW, _POINT = range(3)
 
 
 class _Cursor(NamedTuple):
-    """Where one vector of each stream is, and how many of its lanes are real."""
+    """Where one vector of each stream is, and how many elements are left from there."""
 
     places: Sequence[Value]
-    count: Value | None
+    left: Value | None
 
 
 class _MapKernel(KernelFunction):
@@ -127,7 +127,7 @@ class _MapKernel(KernelFunction):
                 is_vector = self.variant.along and level == len(self.folded)
                 i = nest.enter_context(self.loop(0, size, self.lanes if is_vector else 1))
                 places = self._stepped(cursor.places, i, steps, is_vector)
-                cursor = _Cursor(places, size - i if is_vector else row.count)
+                cursor = _Cursor(places, size - i if is_vector else row.left)
             yield cursor
         self.values = known
 
@@ -200,7 +200,7 @@ class _MapKernel(KernelFunction):
                     grown = render.arithmetic(step, dtype, total.value, term)
                     total.value = grown if mask is None else self.select(mask, grown, total.value)
 
-            self._masked(point.count if self.variant.along else None, accumulate)
+            self._masked(point.left if self.variant.along else None, accumulate)
         for fold, step, dtype, total in each:
             value = (
                 self._across_lanes(step, dtype, total.value) if self.variant.along else total.value
@@ -240,7 +240,7 @@ class _MapKernel(KernelFunction):
                 for i, dtype in streams
             ]
 
-        raw = self._masked(at.count, load) if streams else ()
+        raw = self._masked(at.left, load) if streams else ()
         return [vectors.widened(x, dtype) for x, (_, dtype) in zip(raw, streams, strict=True)]
 
     def _write(self, outputs: dict[int, Expr], at: _Cursor) -> None:
@@ -255,7 +255,7 @@ class _MapKernel(KernelFunction):
                 vectors.write(self, value, *self._place(i, at), mask)
 
         if raw:
-            self._masked(at.count, store)
+            self._masked(at.left, store)
 
     def _place(self, stream: int, at: _Cursor) -> tuple[Value, Access, Value]:
         return at.places[stream], self.variant.streams[stream].access, self.offsets[stream]
@@ -280,7 +280,7 @@ class _MapKernel(KernelFunction):
                 place, _, offsets = self._place(self._stream(node), at)
                 return self.splat(place, self.lanes) + offsets
             case "checked":
-                self._check(args[0], at.count)
+                self._check(args[0], at.left)
                 return args[0]
         return render.operation(self, node, args, self.lanes)
 

@@ -6,7 +6,7 @@ from shaped.backends.llvm import math
 from shaped.backends.llvm.builder import Function, Type, Value
 from shaped.backends.llvm.vectors import computed_as
 from shaped.dtypes import Dtype, Floating, bool_, u8
-from shaped.ir.expr import TRANSCENDENTALS, Expr, walk
+from shaped.ir.expr import TRANSCENDENTALS, Expr
 
 _FLOAT_BINARY = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_INTRINSICS = {
@@ -31,7 +31,9 @@ def operation(f: Function, node: Expr, args: Sequence[Value], lanes: int) -> Val
     if node.op == "cast":
         return cast(args[0], node.args[0].dtype, node.dtype)
     if node.op in TRANSCENDENTALS:
-        return _transcendental(f, node, args)
+        return math.transcendental(node.op, *args)
+    if node.op in ("min", "max") and _is_bound(node.args[1]):
+        return _extreme(f, node.op, args[1], args[0])
     return arithmetic(node.op, node.args[0].dtype, *args)
 
 
@@ -52,9 +54,17 @@ def _on_floats(f: Function, op: str, args: Sequence[Value]) -> Value:
         return f.compare(f"fcmp {_FLOAT_PREDICATES[op]}", a, b)
     if op == "neg":
         return f.emit(a.type, f"fneg {a}")
-    # This select is one instruction on x86, and gives b if either is NaN.
-    chosen = f.select(f.compare({"min": "fcmp olt", "max": "fcmp ogt"}[op], a, b), a, b)
-    return f.select(f.compare("fcmp uno", a, a), a, chosen)
+    return f.select(f.compare("fcmp uno", a, a), a, _extreme(f, op, a, b))
+
+
+def _extreme(f: Function, op: str, a: Value, b: Value) -> Value:
+    """`min` or `max`, but `b` if either is NaN. This is one instruction on x86."""
+    return f.select(f.compare({"min": "fcmp olt", "max": "fcmp ogt"}[op], a, b), a, b)
+
+
+def _is_bound(node: Expr) -> bool:
+    """Whether it is a constant float, and not NaN."""
+    return node.op == "constant" and isinstance(node.value, float) and node.value == node.value
 
 
 def _on_integers(f: Function, op: str, args: Sequence[Value], sign: str) -> Value:
@@ -94,28 +104,3 @@ def cast(x: Value, source: Dtype, target: Dtype) -> Value:
         kind, name = x.type.of(element), "fptoui" if target is u8 else "fptosi"
         return f.call(f"llvm.{name}.sat.{kind.suffix}.{x.type.suffix}", kind, x)
     return x.to("trunc" if not grows else "zext" if unsigned else "sext", element)
-
-
-def _transcendental(f: Function, node: Expr, args: Sequence[Value]) -> Value:
-    formula = math.approximation(node.op, node.dtype)
-    if formula is None:
-        return _by_lane(f, node.op, args)
-    values: dict[Expr, Value] = {}
-    for part in walk([formula]):
-        values[part] = (
-            args[part.value]
-            if part.op == "input"
-            else operation(f, part, [values[arg] for arg in part.args], args[0].type.lanes)
-        )
-    return values[formula]
-
-
-def _by_lane(f: Function, name: str, args: Sequence[Value]) -> Value:
-    """Call the C library's function on one lane at a time."""
-    kind = args[0].type
-    scalar, size = Type(kind.element), 4 if kind.element == "float" else 8
-    results = f.stack(kind)
-    with f.loop(0, kind.lanes) as i:
-        value = f.call(name + "f" * (size == 4), scalar, *(f.lane(arg, i) for arg in args))
-        f.store(value, results + i * size)
-    return f.load(kind, results)

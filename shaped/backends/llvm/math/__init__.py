@@ -1,0 +1,33 @@
+"""Transcendental functions as vector code, to within a few units in the last place.
+
+Each is written once, for f32 and f64. On x86 a product that is subnormal costs over 100 cycles, so
+the functions make none unless their result is itself about that small.
+"""
+
+from collections.abc import Callable
+
+from shaped.backends.llvm.builder import Value
+from shaped.backends.llvm.math import exponential, trigonometric
+from shaped.backends.llvm.math.floats import Floats
+
+_FUNCTIONS: dict[str, Callable[..., Floats]] = {
+    "exp": exponential.exp,
+    "expm1": exponential.expm1,
+    "log": exponential.log,
+    "log1p": exponential.log1p,
+    "pow": exponential.power,
+    "tanh": exponential.tanh,
+    "erf": exponential.erf,
+    "erfc": exponential.erfc,
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+    "tan": trigonometric.tan,
+    "asin": trigonometric.asin,
+    "acos": trigonometric.acos,
+    "atan": trigonometric.atan,
+}
+
+
+def transcendental(op: str, *args: Value) -> Value:
+    """The scalar operation `op`, on vectors."""
+    return _FUNCTIONS[op](*map(Floats, args)).value
