@@ -1,6 +1,6 @@
 """Tensors and deep learning, in which a wrong shape is a type error."""
 
-from shaped import data, nn, optim
+from shaped import data, nn, optim, scalar
 from shaped.dims import Dim, One, Prod, Sum
 from shaped.dtypes import (
     DType,
@@ -35,6 +35,7 @@ from shaped.errors import (
 from shaped.result import Err, Ok, Result, attempt
 from shaped.tensor import functions as _functions
 from shaped.tensor.cpu import Cpu
+from shaped.tensor.custom import pointwise
 from shaped.tensor.device import Device
 from shaped.tensor.discovery import device, from_dlpack
 from shaped.tensor.functions import *
@@ -85,6 +86,8 @@ __all__ = [
     "i64",
     "nn",
     "optim",
+    "pointwise",
+    "scalar",
     "seed",
     "u8",
 ]

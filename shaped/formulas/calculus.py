@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from shaped.dtypes import Floating
 from shaped.errors import TapeError
+from shaped.formulas.elementary import minus_abs, sign
 from shaped.ir import scalar as s
 from shaped.ir.expr import FOLDS, Expr, walk
 from shaped.ir.scalar import Operand, Scalar, where
@@ -16,7 +17,7 @@ from shaped.ir.scalar import Operand, Scalar, where
 
 def _sech_squared(x: Scalar) -> Scalar:
     """1 - tanh(x)**2, in a form that does not cancel in the tails."""
-    e = s.exp(-2 * abs(x))
+    e = s.exp(2 * minus_abs(x))
     return 4 * e / (1 + e) ** 2
 
 
@@ -29,10 +30,6 @@ def _share(wins: Scalar, loses: Scalar) -> Scalar:
     return where(wins < loses, 0, where(wins == loses, 0.5, 1))
 
 
-def _sign(x: Scalar) -> Scalar:
-    return where(x == 0, 0, where(s.isnan(x), x, s.copysign(1, x)))
-
-
 _PARTIALS: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "add": lambda a, b, y: (1, 1),
     "sub": lambda a, b, y: (1, -1),
@@ -40,7 +37,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "div": lambda a, b, y: (1 / b, -y / b),
     "rem": lambda a, b, y: (1, s.round((y - a) / b)),
     "neg": lambda x, y: (-1,),
-    "abs": lambda x, y: (_sign(x),),
+    "abs": lambda x, y: (where(x == 0, 0, sign(x)),),
     "min": lambda a, b, y: (_share(b, a), _share(a, b)),
     "max": lambda a, b, y: (_share(a, b), _share(b, a)),
     "muladd": lambda a, b, c, y: (b, a, 1),

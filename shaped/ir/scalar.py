@@ -1,7 +1,7 @@
 """`Scalar`: a symbolic number, with the operators and functions that formulas are written in."""
 
 from collections.abc import Callable
-from typing import NoReturn, TypeAlias, final
+from typing import TYPE_CHECKING, NoReturn, TypeAlias, final
 
 import numpy as np
 
@@ -65,6 +65,9 @@ class Scalar:
     def __neg__(self) -> "Scalar":
         return _node("neg", Number, self)
 
+    def __pos__(self) -> "Scalar":
+        return self
+
     def __abs__(self) -> "Scalar":
         return _node("abs", Number, self)
 
@@ -93,6 +96,11 @@ class Scalar:
         raise TypeError(
             "a Scalar has no value yet. Use the functions in shaped.scalar, not math's."
         )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a Scalar has no {name!r}. Its functions are in shaped.scalar.")
 
     def __repr__(self) -> str:
         return f"Scalar({self.expr!r})"

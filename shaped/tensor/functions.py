@@ -26,20 +26,94 @@ from shaped.tensor.ops import views as _views
 
 relu = _activations.relu
 try_relu = twin(_activations.relu)
-sigmoid = _activations.sigmoid
-try_sigmoid = twin(_activations.sigmoid)
+relu6 = _activations.relu6
+try_relu6 = twin(_activations.relu6)
+squared_relu = _activations.squared_relu
+try_squared_relu = twin(_activations.squared_relu)
+selu = _activations.selu
+try_selu = twin(_activations.selu)
+accurate_gelu = _activations.accurate_gelu
+try_accurate_gelu = twin(_activations.accurate_gelu)
 fast_gelu = _activations.fast_gelu
 try_fast_gelu = twin(_activations.fast_gelu)
+quick_gelu = _activations.quick_gelu
+try_quick_gelu = twin(_activations.quick_gelu)
+silu = _activations.silu
+try_silu = twin(_activations.silu)
+mish = _activations.mish
+try_mish = twin(_activations.mish)
+sigmoid = _activations.sigmoid
+try_sigmoid = twin(_activations.sigmoid)
+logsigmoid = _activations.logsigmoid
+try_logsigmoid = twin(_activations.logsigmoid)
+hard_sigmoid = _activations.hard_sigmoid
+try_hard_sigmoid = twin(_activations.hard_sigmoid)
+hard_swish = _activations.hard_swish
+try_hard_swish = twin(_activations.hard_swish)
 tanh = _activations.tanh
 try_tanh = twin(_activations.tanh)
-exp = _activations.exp
-try_exp = twin(_activations.exp)
-log = _activations.log
-try_log = twin(_activations.log)
-sqrt = _activations.sqrt
-try_sqrt = twin(_activations.sqrt)
+tanh_shrink = _activations.tanh_shrink
+try_tanh_shrink = twin(_activations.tanh_shrink)
+softplus = _activations.softplus
+try_softplus = twin(_activations.softplus)
+softsign = _activations.softsign
+try_softsign = twin(_activations.softsign)
 abs = _activations.abs
 try_abs = twin(_activations.abs)
+sign = _activations.sign
+try_sign = twin(_activations.sign)
+square = _activations.square
+try_square = twin(_activations.square)
+sqrt = _activations.sqrt
+try_sqrt = twin(_activations.sqrt)
+rsqrt = _activations.rsqrt
+try_rsqrt = twin(_activations.rsqrt)
+reciprocal = _activations.reciprocal
+try_reciprocal = twin(_activations.reciprocal)
+exp = _activations.exp
+try_exp = twin(_activations.exp)
+expm1 = _activations.expm1
+try_expm1 = twin(_activations.expm1)
+log = _activations.log
+try_log = twin(_activations.log)
+ln = _activations.ln
+try_ln = twin(_activations.ln)
+log1p = _activations.log1p
+try_log1p = twin(_activations.log1p)
+erf = _activations.erf
+try_erf = twin(_activations.erf)
+sin = _activations.sin
+try_sin = twin(_activations.sin)
+cos = _activations.cos
+try_cos = twin(_activations.cos)
+tan = _activations.tan
+try_tan = twin(_activations.tan)
+asin = _activations.asin
+try_asin = twin(_activations.asin)
+acos = _activations.acos
+try_acos = twin(_activations.acos)
+atan = _activations.atan
+try_atan = twin(_activations.atan)
+ceil = _activations.ceil
+try_ceil = twin(_activations.ceil)
+floor = _activations.floor
+try_floor = twin(_activations.floor)
+round = _activations.round
+try_round = twin(_activations.round)
+leaky_relu = _activations.leaky_relu
+try_leaky_relu = twin(_activations.leaky_relu)
+prelu = _activations.prelu
+try_prelu = twin(_activations.prelu)
+elu = _activations.elu
+try_elu = twin(_activations.elu)
+softshrink = _activations.softshrink
+try_softshrink = twin(_activations.softshrink)
+hard_shrink = _activations.hard_shrink
+try_hard_shrink = twin(_activations.hard_shrink)
+thresholded_relu = _activations.thresholded_relu
+try_thresholded_relu = twin(_activations.thresholded_relu)
+gelu = _activations.gelu
+try_gelu = twin(_activations.gelu)
 add = _arithmetic.add
 try_add = twin(_arithmetic.add)
 sub = _arithmetic.sub
@@ -195,42 +269,60 @@ try_stack = twin(_joining.stack)
 
 __all__ = [
     "abs",
+    "accurate_gelu",
+    "acos",
     "add",
     "all",
     "any",
     "argmax",
     "argmin",
+    "asin",
     "astype",
+    "atan",
     "attention",
     "avg_pool2d",
     "backward",
     "broadcast_like",
     "broadcast_to",
+    "ceil",
     "clamp",
     "concat",
     "conv1d",
     "conv2d",
     "conv_transpose2d",
+    "cos",
     "cumsum",
     "detach",
     "div",
+    "elu",
     "eq",
+    "erf",
     "exp",
+    "expm1",
     "fast_gelu",
+    "floor",
     "floor_divide",
     "gather",
     "ge",
+    "gelu",
     "gt",
+    "hard_shrink",
+    "hard_sigmoid",
+    "hard_swish",
     "isfinite",
     "isnan",
     "item",
     "le",
+    "leaky_relu",
+    "ln",
     "log",
+    "log1p",
     "log_softmax",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsigmoid",
     "logsumexp",
     "lt",
     "masked_fill",
@@ -243,6 +335,7 @@ __all__ = [
     "min",
     "min_pool2d",
     "minimum",
+    "mish",
     "mul",
     "named",
     "narrow",
@@ -253,63 +346,99 @@ __all__ = [
     "permute",
     "pick",
     "pow",
+    "prelu",
+    "quick_gelu",
+    "reciprocal",
     "relu",
+    "relu6",
     "remainder",
     "rename",
     "reshape",
+    "round",
+    "rsqrt",
     "select",
+    "selu",
     "sigmoid",
+    "sign",
+    "silu",
+    "sin",
     "softmax",
+    "softplus",
+    "softshrink",
+    "softsign",
     "split",
     "sqrt",
+    "square",
+    "squared_relu",
     "squeeze",
     "stack",
     "std",
     "sub",
     "sum",
     "take",
+    "tan",
     "tanh",
+    "tanh_shrink",
+    "thresholded_relu",
     "to",
     "tolist",
     "trace",
     "transpose",
     "try_abs",
+    "try_accurate_gelu",
+    "try_acos",
     "try_add",
     "try_all",
     "try_any",
     "try_argmax",
     "try_argmin",
+    "try_asin",
     "try_astype",
+    "try_atan",
     "try_attention",
     "try_avg_pool2d",
     "try_backward",
     "try_broadcast_like",
     "try_broadcast_to",
+    "try_ceil",
     "try_clamp",
     "try_concat",
     "try_conv1d",
     "try_conv2d",
     "try_conv_transpose2d",
+    "try_cos",
     "try_cumsum",
     "try_detach",
     "try_div",
+    "try_elu",
     "try_eq",
+    "try_erf",
     "try_exp",
+    "try_expm1",
     "try_fast_gelu",
+    "try_floor",
     "try_floor_divide",
     "try_gather",
     "try_ge",
+    "try_gelu",
     "try_gt",
+    "try_hard_shrink",
+    "try_hard_sigmoid",
+    "try_hard_swish",
     "try_isfinite",
     "try_isnan",
     "try_item",
     "try_le",
+    "try_leaky_relu",
+    "try_ln",
     "try_log",
+    "try_log1p",
     "try_log_softmax",
     "try_logical_and",
     "try_logical_not",
     "try_logical_or",
     "try_logical_xor",
+    "try_logsigmoid",
     "try_logsumexp",
     "try_lt",
     "try_masked_fill",
@@ -322,6 +451,7 @@ __all__ = [
     "try_min",
     "try_min_pool2d",
     "try_minimum",
+    "try_mish",
     "try_mul",
     "try_named",
     "try_narrow",
@@ -332,22 +462,40 @@ __all__ = [
     "try_permute",
     "try_pick",
     "try_pow",
+    "try_prelu",
+    "try_quick_gelu",
+    "try_reciprocal",
     "try_relu",
+    "try_relu6",
     "try_remainder",
     "try_rename",
     "try_reshape",
+    "try_round",
+    "try_rsqrt",
     "try_select",
+    "try_selu",
     "try_sigmoid",
+    "try_sign",
+    "try_silu",
+    "try_sin",
     "try_softmax",
+    "try_softplus",
+    "try_softshrink",
+    "try_softsign",
     "try_split",
     "try_sqrt",
+    "try_square",
+    "try_squared_relu",
     "try_squeeze",
     "try_stack",
     "try_std",
     "try_sub",
     "try_sum",
     "try_take",
+    "try_tan",
     "try_tanh",
+    "try_tanh_shrink",
+    "try_thresholded_relu",
     "try_to",
     "try_tolist",
     "try_trace",

@@ -8,6 +8,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, Union, overload
 from numpy.typing import NDArray
+from typing_extensions import deprecated
 from shaped.dims import One, Prod, Sum
 from shaped.dtypes import DType, Integer, bool_, i64
 from shaped.result import Result
@@ -17,7 +18,7 @@ from shaped.tensor.patterns import AxisOf, Like, Resized
 from shaped.tensor.tensor import Tensor
 from shaped.tensor.variables import S, S2, R, A0, A1, A2, A3, A4, A5, X0, X1, X2, X3, X4, L0, L1, L2, L3, L4, L5, E1, E2, N, F, I, D, D2
 
-__all__ = ['abs', 'add', 'all', 'any', 'argmax', 'argmin', 'astype', 'attention', 'avg_pool2d', 'backward', 'broadcast_like', 'broadcast_to', 'clamp', 'concat', 'conv1d', 'conv2d', 'conv_transpose2d', 'cumsum', 'detach', 'div', 'eq', 'exp', 'fast_gelu', 'floor_divide', 'gather', 'ge', 'gt', 'isfinite', 'isnan', 'item', 'le', 'log', 'log_softmax', 'logical_and', 'logical_not', 'logical_or', 'logical_xor', 'logsumexp', 'lt', 'masked_fill', 'matmul', 'max', 'max_pool2d', 'maximum', 'mean', 'merge', 'min', 'min_pool2d', 'minimum', 'mul', 'named', 'narrow', 'ne', 'neg', 'numpy', 'pad', 'permute', 'pick', 'pow', 'relu', 'remainder', 'rename', 'reshape', 'select', 'sigmoid', 'softmax', 'split', 'sqrt', 'squeeze', 'stack', 'std', 'sub', 'sum', 'take', 'tanh', 'to', 'tolist', 'trace', 'transpose', 'try_abs', 'try_add', 'try_all', 'try_any', 'try_argmax', 'try_argmin', 'try_astype', 'try_attention', 'try_avg_pool2d', 'try_backward', 'try_broadcast_like', 'try_broadcast_to', 'try_clamp', 'try_concat', 'try_conv1d', 'try_conv2d', 'try_conv_transpose2d', 'try_cumsum', 'try_detach', 'try_div', 'try_eq', 'try_exp', 'try_fast_gelu', 'try_floor_divide', 'try_gather', 'try_ge', 'try_gt', 'try_isfinite', 'try_isnan', 'try_item', 'try_le', 'try_log', 'try_log_softmax', 'try_logical_and', 'try_logical_not', 'try_logical_or', 'try_logical_xor', 'try_logsumexp', 'try_lt', 'try_masked_fill', 'try_matmul', 'try_max', 'try_max_pool2d', 'try_maximum', 'try_mean', 'try_merge', 'try_min', 'try_min_pool2d', 'try_minimum', 'try_mul', 'try_named', 'try_narrow', 'try_ne', 'try_neg', 'try_numpy', 'try_pad', 'try_permute', 'try_pick', 'try_pow', 'try_relu', 'try_remainder', 'try_rename', 'try_reshape', 'try_select', 'try_sigmoid', 'try_softmax', 'try_split', 'try_sqrt', 'try_squeeze', 'try_stack', 'try_std', 'try_sub', 'try_sum', 'try_take', 'try_tanh', 'try_to', 'try_tolist', 'try_trace', 'try_transpose', 'try_unbind', 'try_unsqueeze', 'try_upscale2d', 'try_var', 'try_where', 'unbind', 'unsqueeze', 'upscale2d', 'var', 'where']
+__all__ = ['abs', 'accurate_gelu', 'acos', 'add', 'all', 'any', 'argmax', 'argmin', 'asin', 'astype', 'atan', 'attention', 'avg_pool2d', 'backward', 'broadcast_like', 'broadcast_to', 'ceil', 'clamp', 'concat', 'conv1d', 'conv2d', 'conv_transpose2d', 'cos', 'cumsum', 'detach', 'div', 'elu', 'eq', 'erf', 'exp', 'expm1', 'fast_gelu', 'floor', 'floor_divide', 'gather', 'ge', 'gelu', 'gt', 'hard_shrink', 'hard_sigmoid', 'hard_swish', 'isfinite', 'isnan', 'item', 'le', 'leaky_relu', 'ln', 'log', 'log1p', 'log_softmax', 'logical_and', 'logical_not', 'logical_or', 'logical_xor', 'logsigmoid', 'logsumexp', 'lt', 'masked_fill', 'matmul', 'max', 'max_pool2d', 'maximum', 'mean', 'merge', 'min', 'min_pool2d', 'minimum', 'mish', 'mul', 'named', 'narrow', 'ne', 'neg', 'numpy', 'pad', 'permute', 'pick', 'pow', 'prelu', 'quick_gelu', 'reciprocal', 'relu', 'relu6', 'remainder', 'rename', 'reshape', 'round', 'rsqrt', 'select', 'selu', 'sigmoid', 'sign', 'silu', 'sin', 'softmax', 'softplus', 'softshrink', 'softsign', 'split', 'sqrt', 'square', 'squared_relu', 'squeeze', 'stack', 'std', 'sub', 'sum', 'take', 'tan', 'tanh', 'tanh_shrink', 'thresholded_relu', 'to', 'tolist', 'trace', 'transpose', 'try_abs', 'try_accurate_gelu', 'try_acos', 'try_add', 'try_all', 'try_any', 'try_argmax', 'try_argmin', 'try_asin', 'try_astype', 'try_atan', 'try_attention', 'try_avg_pool2d', 'try_backward', 'try_broadcast_like', 'try_broadcast_to', 'try_ceil', 'try_clamp', 'try_concat', 'try_conv1d', 'try_conv2d', 'try_conv_transpose2d', 'try_cos', 'try_cumsum', 'try_detach', 'try_div', 'try_elu', 'try_eq', 'try_erf', 'try_exp', 'try_expm1', 'try_fast_gelu', 'try_floor', 'try_floor_divide', 'try_gather', 'try_ge', 'try_gelu', 'try_gt', 'try_hard_shrink', 'try_hard_sigmoid', 'try_hard_swish', 'try_isfinite', 'try_isnan', 'try_item', 'try_le', 'try_leaky_relu', 'try_ln', 'try_log', 'try_log1p', 'try_log_softmax', 'try_logical_and', 'try_logical_not', 'try_logical_or', 'try_logical_xor', 'try_logsigmoid', 'try_logsumexp', 'try_lt', 'try_masked_fill', 'try_matmul', 'try_max', 'try_max_pool2d', 'try_maximum', 'try_mean', 'try_merge', 'try_min', 'try_min_pool2d', 'try_minimum', 'try_mish', 'try_mul', 'try_named', 'try_narrow', 'try_ne', 'try_neg', 'try_numpy', 'try_pad', 'try_permute', 'try_pick', 'try_pow', 'try_prelu', 'try_quick_gelu', 'try_reciprocal', 'try_relu', 'try_relu6', 'try_remainder', 'try_rename', 'try_reshape', 'try_round', 'try_rsqrt', 'try_select', 'try_selu', 'try_sigmoid', 'try_sign', 'try_silu', 'try_sin', 'try_softmax', 'try_softplus', 'try_softshrink', 'try_softsign', 'try_split', 'try_sqrt', 'try_square', 'try_squared_relu', 'try_squeeze', 'try_stack', 'try_std', 'try_sub', 'try_sum', 'try_take', 'try_tan', 'try_tanh', 'try_tanh_shrink', 'try_thresholded_relu', 'try_to', 'try_tolist', 'try_trace', 'try_transpose', 'try_unbind', 'try_unsqueeze', 'try_upscale2d', 'try_var', 'try_where', 'unbind', 'unsqueeze', 'upscale2d', 'var', 'where']
 
 _Signature = TypeVar("_Signature", bound=Callable[..., Any])
 
@@ -28,34 +29,222 @@ def relu(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
     """max(x, 0). The gradient at 0 is 0."""
 def try_relu(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
     """`relu`, returning a device failure as an `Err`."""
-def sigmoid(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
-    """1 / (1 + e^-x), arranged so that neither tail overflows."""
-def try_sigmoid(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
-    """`sigmoid`, returning a device failure as an `Err`."""
+def relu6(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """x, clipped to [0, 6]. The gradient is 0 at both ends."""
+def try_relu6(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`relu6`, returning a device failure as an `Err`."""
+def squared_relu(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """max(x, 0)²."""
+def try_squared_relu(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`squared_relu`, returning a device failure as an `Err`."""
+def selu(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """1.0507 elu(x, 1.6733), which keeps a mean of 0 and a variance of 1."""
+def try_selu(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`selu`, returning a device failure as an `Err`."""
+def accurate_gelu(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """GELU in its erf form: x Φ(x), where Φ is the normal distribution function."""
+def try_accurate_gelu(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`accurate_gelu`, returning a device failure as an `Err`."""
 def fast_gelu(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
     """GELU in its tanh form: x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2."""
 def try_fast_gelu(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
     """`fast_gelu`, returning a device failure as an `Err`."""
+def quick_gelu(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """x sigmoid(1.702 x)."""
+def try_quick_gelu(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`quick_gelu`, returning a device failure as an `Err`."""
+def silu(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """x sigmoid(x)."""
+def try_silu(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`silu`, returning a device failure as an `Err`."""
+def mish(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """x tanh(softplus(x))."""
+def try_mish(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`mish`, returning a device failure as an `Err`."""
+def sigmoid(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """1 / (1 + e^-x)."""
+def try_sigmoid(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`sigmoid`, returning a device failure as an `Err`."""
+def logsigmoid(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """log(1 / (1 + e^-x))."""
+def try_logsigmoid(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`logsigmoid`, returning a device failure as an `Err`."""
+def hard_sigmoid(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """relu6(x + 3) / 6. The gradient is 0 at ±3."""
+def try_hard_sigmoid(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`hard_sigmoid`, returning a device failure as an `Err`."""
+def hard_swish(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """x hard_sigmoid(x). The gradient is 0 at -3 and 1 at 3."""
+def try_hard_swish(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`hard_swish`, returning a device failure as an `Err`."""
 def tanh(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
     """The hyperbolic tangent."""
 def try_tanh(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
     """`tanh`, returning a device failure as an `Err`."""
-def exp(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
-    """e to the power of `x`."""
-def try_exp(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
-    """`exp`, returning a device failure as an `Err`."""
-def log(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
-    """The natural logarithm."""
-def try_log(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
-    """`log`, returning a device failure as an `Err`."""
-def sqrt(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
-    """The square root."""
-def try_sqrt(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
-    """`sqrt`, returning a device failure as an `Err`."""
+def tanh_shrink(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """x - tanh(x)."""
+def try_tanh_shrink(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`tanh_shrink`, returning a device failure as an `Err`."""
+def softplus(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """log(1 + e^x), with no threshold."""
+def try_softplus(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`softplus`, returning a device failure as an `Err`."""
+def softsign(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """x / (1 + |x|), which is ±1 at ±inf."""
+def try_softsign(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`softsign`, returning a device failure as an `Err`."""
 def abs(x: Tensor[S, N, D], /) -> Tensor[S, N, D]:
     """|x|. The gradient at 0 is 0."""
 def try_abs(x: Tensor[S, N, D], /) -> Result[Tensor[S, N, D]]:
     """`abs`, returning a device failure as an `Err`."""
+def sign(x: Tensor[S, N, D], /) -> Tensor[S, N, D]:
+    """-1, 0 or 1, and NaN for NaN. The gradient is 0."""
+def try_sign(x: Tensor[S, N, D], /) -> Result[Tensor[S, N, D]]:
+    """`sign`, returning a device failure as an `Err`."""
+def square(x: Tensor[S, N, D], /) -> Tensor[S, N, D]:
+    """x²."""
+def try_square(x: Tensor[S, N, D], /) -> Result[Tensor[S, N, D]]:
+    """`square`, returning a device failure as an `Err`."""
+def sqrt(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The square root."""
+def try_sqrt(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`sqrt`, returning a device failure as an `Err`."""
+def rsqrt(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """1 / √x."""
+def try_rsqrt(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`rsqrt`, returning a device failure as an `Err`."""
+def reciprocal(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """1 / x."""
+def try_reciprocal(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`reciprocal`, returning a device failure as an `Err`."""
+def exp(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """e to the power of `x`."""
+def try_exp(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`exp`, returning a device failure as an `Err`."""
+def expm1(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """exp(x) - 1, accurate near 0."""
+def try_expm1(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`expm1`, returning a device failure as an `Err`."""
+def log(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The natural logarithm."""
+def try_log(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`log`, returning a device failure as an `Err`."""
+def ln(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The natural logarithm, as `log` is."""
+def try_ln(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`ln`, returning a device failure as an `Err`."""
+def log1p(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """log(1 + x), accurate near 0."""
+def try_log1p(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`log1p`, returning a device failure as an `Err`."""
+def erf(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The error function."""
+def try_erf(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`erf`, returning a device failure as an `Err`."""
+def sin(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The sine."""
+def try_sin(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`sin`, returning a device failure as an `Err`."""
+def cos(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The cosine."""
+def try_cos(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`cos`, returning a device failure as an `Err`."""
+def tan(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The tangent."""
+def try_tan(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`tan`, returning a device failure as an `Err`."""
+def asin(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The inverse sine."""
+def try_asin(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`asin`, returning a device failure as an `Err`."""
+def acos(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The inverse cosine."""
+def try_acos(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`acos`, returning a device failure as an `Err`."""
+def atan(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The inverse tangent."""
+def try_atan(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`atan`, returning a device failure as an `Err`."""
+def ceil(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The smallest whole number that is not below `x`."""
+def try_ceil(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`ceil`, returning a device failure as an `Err`."""
+def floor(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The largest whole number that is not above `x`."""
+def try_floor(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`floor`, returning a device failure as an `Err`."""
+def round(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """The nearest whole number; ties go to even."""
+def try_round(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`round`, returning a device failure as an `Err`."""
+def leaky_relu(x: Tensor[S, F, D], /, slope: float) -> Tensor[S, F, D]:
+    """x where it is positive, and else slope * x. The gradient at 0 is `slope`."""
+def try_leaky_relu(x: Tensor[S, F, D], /, slope: float) -> Result[Tensor[S, F, D]]:
+    """`leaky_relu`, returning a device failure as an `Err`."""
+@overload
+def prelu(x: Tensor[S, F, D], /, a: Tensor[S, F, D] | float) -> Tensor[S, F, D]:
+    """`leaky_relu` with the slope `a`, which may be a tensor, and then gets a gradient."""
+@overload
+def prelu(x: Tensor[S, F, D], /, a: Tensor[tuple[()], F, D] | float) -> Tensor[S, F, D]: ...
+@overload
+def prelu(x: Tensor[tuple[int, ...], F, D], /, a: Tensor[Any, F, D] | float) -> Tensor[tuple[int, ...], F, D]: ...
+@overload
+def prelu(x: Tensor[tuple[*R, A0], F, D], /, a: Like[tuple[A0 | One], F, D] | float) -> Tensor[tuple[*R, A0], F, D]: ...
+@overload
+def prelu(x: Tensor[tuple[*R, A0, A1], F, D], /, a: Like[tuple[A0 | One, A1 | One], F, D] | float) -> Tensor[tuple[*R, A0, A1], F, D]: ...
+@overload
+def prelu(x: Tensor[tuple[*R, A0, A1, A2], F, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One], F, D] | float) -> Tensor[tuple[*R, A0, A1, A2], F, D]: ...
+@overload
+def prelu(x: Tensor[tuple[*R, A0, A1, A2, A3], F, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One], F, D] | float) -> Tensor[tuple[*R, A0, A1, A2, A3], F, D]: ...
+@overload
+def prelu(x: Tensor[tuple[*R, A0, A1, A2, A3, A4], F, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One, A4 | One], F, D] | float) -> Tensor[tuple[*R, A0, A1, A2, A3, A4], F, D]: ...
+@overload
+def prelu(x: Tensor[tuple[*R, A0, A1, A2, A3, A4, A5], F, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One, A4 | One, A5 | One], F, D] | float) -> Tensor[tuple[*R, A0, A1, A2, A3, A4, A5], F, D]: ...
+@overload
+def prelu(x: Tensor[tuple[*R, A0], F, D], /, a: Tensor[tuple[*R, One], F, D] | float) -> Tensor[tuple[*R, A0], F, D]: ...
+@overload
+def try_prelu(x: Tensor[S, F, D], /, a: Tensor[S, F, D] | float) -> Result[Tensor[S, F, D]]:
+    """`prelu`, returning a device failure as an `Err`."""
+@overload
+def try_prelu(x: Tensor[S, F, D], /, a: Tensor[tuple[()], F, D] | float) -> Result[Tensor[S, F, D]]: ...
+@overload
+def try_prelu(x: Tensor[tuple[int, ...], F, D], /, a: Tensor[Any, F, D] | float) -> Result[Tensor[tuple[int, ...], F, D]]: ...
+@overload
+def try_prelu(x: Tensor[tuple[*R, A0], F, D], /, a: Like[tuple[A0 | One], F, D] | float) -> Result[Tensor[tuple[*R, A0], F, D]]: ...
+@overload
+def try_prelu(x: Tensor[tuple[*R, A0, A1], F, D], /, a: Like[tuple[A0 | One, A1 | One], F, D] | float) -> Result[Tensor[tuple[*R, A0, A1], F, D]]: ...
+@overload
+def try_prelu(x: Tensor[tuple[*R, A0, A1, A2], F, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One], F, D] | float) -> Result[Tensor[tuple[*R, A0, A1, A2], F, D]]: ...
+@overload
+def try_prelu(x: Tensor[tuple[*R, A0, A1, A2, A3], F, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One], F, D] | float) -> Result[Tensor[tuple[*R, A0, A1, A2, A3], F, D]]: ...
+@overload
+def try_prelu(x: Tensor[tuple[*R, A0, A1, A2, A3, A4], F, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One, A4 | One], F, D] | float) -> Result[Tensor[tuple[*R, A0, A1, A2, A3, A4], F, D]]: ...
+@overload
+def try_prelu(x: Tensor[tuple[*R, A0, A1, A2, A3, A4, A5], F, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One, A4 | One, A5 | One], F, D] | float) -> Result[Tensor[tuple[*R, A0, A1, A2, A3, A4, A5], F, D]]: ...
+@overload
+def try_prelu(x: Tensor[tuple[*R, A0], F, D], /, a: Tensor[tuple[*R, One], F, D] | float) -> Result[Tensor[tuple[*R, A0], F, D]]: ...
+def elu(x: Tensor[S, F, D], /, alpha: float = 1.0) -> Tensor[S, F, D]:
+    """x where it is positive, and else alpha (e^x - 1)."""
+def try_elu(x: Tensor[S, F, D], /, alpha: float = 1.0) -> Result[Tensor[S, F, D]]:
+    """`elu`, returning a device failure as an `Err`."""
+def softshrink(x: Tensor[S, F, D], /, alpha: float = 0.5) -> Tensor[S, F, D]:
+    """x, moved towards 0 by `alpha`, and 0 where |x| <= alpha."""
+def try_softshrink(x: Tensor[S, F, D], /, alpha: float = 0.5) -> Result[Tensor[S, F, D]]:
+    """`softshrink`, returning a device failure as an `Err`."""
+def hard_shrink(x: Tensor[S, F, D], /, threshold: float = 0.5) -> Tensor[S, F, D]:
+    """x where |x| > threshold, and else 0."""
+def try_hard_shrink(x: Tensor[S, F, D], /, threshold: float = 0.5) -> Result[Tensor[S, F, D]]:
+    """`hard_shrink`, returning a device failure as an `Err`."""
+def thresholded_relu(x: Tensor[S, F, D], /, threshold: float = 1.0) -> Tensor[S, F, D]:
+    """x where x > threshold, and else 0."""
+def try_thresholded_relu(x: Tensor[S, F, D], /, threshold: float = 1.0) -> Result[Tensor[S, F, D]]:
+    """`thresholded_relu`, returning a device failure as an `Err`."""
+@deprecated('gelu is the tanh form. Say fast_gelu for that, or accurate_gelu for the erf form.')
+def gelu(x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
+    """A deprecated name for `fast_gelu`. PyTorch's default form is `accurate_gelu`."""
+@deprecated('gelu is the tanh form. Say fast_gelu for that, or accurate_gelu for the erf form.')
+def try_gelu(x: Tensor[S, F, D], /) -> Result[Tensor[S, F, D]]:
+    """`gelu`, returning a device failure as an `Err`."""
 @overload
 def add(x: Tensor[S, N, D], other: int, /) -> Tensor[S, N, D]:
     """x + other."""

@@ -1,5 +1,6 @@
 """From a formula over scalars to an op over tensors."""
 
+import math
 import numbers as number_types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -140,6 +141,25 @@ def unary(
     function.__name__ = function.__qualname__ = lifted.name
     function.__doc__ = doc or formula.__doc__
     return function
+
+
+def as_setting(op: str, name: str, value: object, least: float = -math.inf) -> float:
+    """`value` as the constant of an activation, such as a slope."""
+    if not isinstance(value, float | int | number_types.Real):
+        raise TypeError(f"{op}: {name} must be a number, not {type(value).__name__}")
+    setting = float(value)
+    if not setting >= least:
+        bound = f" of at least {least}" * (least > -math.inf)
+        raise ValueError(f"{op}: {name} must be a number{bound}, not {value}")
+    return setting
+
+
+def with_setting(
+    formula: Formula, name: str, least: float = -math.inf
+) -> Callable[[Value, float], Value]:
+    """The op of a formula whose second argument is a Python number, called `name`."""
+    op = Pointwise(formula).op(True, False)
+    return lambda x, value: apply(op, (x,), (as_setting(formula.name, name, value, least),))
 
 
 def binary(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import Any, Generic, Literal, SupportsIndex, TypeVar, Union, overload
 from numpy.typing import NDArray
+from typing_extensions import deprecated
 from shaped.dims import One, Prod, Sum
 from shaped.dtypes import DType, Floating, Integer, Number, bool_, f16, f32, f64, i8, i16, i32, i64, u8
 from shaped.result import Result
@@ -35,34 +36,222 @@ class TensorMethods(Value, Generic[S, E, D]):
         """max(x, 0). The gradient at 0 is 0."""
     def try_relu(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
         """`relu`, returning a device failure as an `Err`."""
-    def sigmoid(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
-        """1 / (1 + e^-x), arranged so that neither tail overflows."""
-    def try_sigmoid(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
-        """`sigmoid`, returning a device failure as an `Err`."""
+    def relu6(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """x, clipped to [0, 6]. The gradient is 0 at both ends."""
+    def try_relu6(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`relu6`, returning a device failure as an `Err`."""
+    def squared_relu(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """max(x, 0)²."""
+    def try_squared_relu(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`squared_relu`, returning a device failure as an `Err`."""
+    def selu(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """1.0507 elu(x, 1.6733), which keeps a mean of 0 and a variance of 1."""
+    def try_selu(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`selu`, returning a device failure as an `Err`."""
+    def accurate_gelu(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """GELU in its erf form: x Φ(x), where Φ is the normal distribution function."""
+    def try_accurate_gelu(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`accurate_gelu`, returning a device failure as an `Err`."""
     def fast_gelu(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
         """GELU in its tanh form: x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2."""
     def try_fast_gelu(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
         """`fast_gelu`, returning a device failure as an `Err`."""
+    def quick_gelu(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """x sigmoid(1.702 x)."""
+    def try_quick_gelu(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`quick_gelu`, returning a device failure as an `Err`."""
+    def silu(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """x sigmoid(x)."""
+    def try_silu(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`silu`, returning a device failure as an `Err`."""
+    def mish(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """x tanh(softplus(x))."""
+    def try_mish(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`mish`, returning a device failure as an `Err`."""
+    def sigmoid(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """1 / (1 + e^-x)."""
+    def try_sigmoid(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`sigmoid`, returning a device failure as an `Err`."""
+    def logsigmoid(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """log(1 / (1 + e^-x))."""
+    def try_logsigmoid(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`logsigmoid`, returning a device failure as an `Err`."""
+    def hard_sigmoid(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """relu6(x + 3) / 6. The gradient is 0 at ±3."""
+    def try_hard_sigmoid(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`hard_sigmoid`, returning a device failure as an `Err`."""
+    def hard_swish(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """x hard_sigmoid(x). The gradient is 0 at -3 and 1 at 3."""
+    def try_hard_swish(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`hard_swish`, returning a device failure as an `Err`."""
     def tanh(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
         """The hyperbolic tangent."""
     def try_tanh(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
         """`tanh`, returning a device failure as an `Err`."""
-    def exp(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
-        """e to the power of `x`."""
-    def try_exp(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
-        """`exp`, returning a device failure as an `Err`."""
-    def log(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
-        """The natural logarithm."""
-    def try_log(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
-        """`log`, returning a device failure as an `Err`."""
-    def sqrt(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
-        """The square root."""
-    def try_sqrt(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
-        """`sqrt`, returning a device failure as an `Err`."""
+    def tanh_shrink(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """x - tanh(x)."""
+    def try_tanh_shrink(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`tanh_shrink`, returning a device failure as an `Err`."""
+    def softplus(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """log(1 + e^x), with no threshold."""
+    def try_softplus(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`softplus`, returning a device failure as an `Err`."""
+    def softsign(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """x / (1 + |x|), which is ±1 at ±inf."""
+    def try_softsign(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`softsign`, returning a device failure as an `Err`."""
     def abs(self: Tensor[S, Number, D], /) -> Tensor[S, E, D]:
         """|x|. The gradient at 0 is 0."""
     def try_abs(self: Tensor[S, Number, D], /) -> Result[Tensor[S, E, D]]:
         """`abs`, returning a device failure as an `Err`."""
+    def sign(self: Tensor[S, Number, D], /) -> Tensor[S, E, D]:
+        """-1, 0 or 1, and NaN for NaN. The gradient is 0."""
+    def try_sign(self: Tensor[S, Number, D], /) -> Result[Tensor[S, E, D]]:
+        """`sign`, returning a device failure as an `Err`."""
+    def square(self: Tensor[S, Number, D], /) -> Tensor[S, E, D]:
+        """x²."""
+    def try_square(self: Tensor[S, Number, D], /) -> Result[Tensor[S, E, D]]:
+        """`square`, returning a device failure as an `Err`."""
+    def sqrt(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The square root."""
+    def try_sqrt(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`sqrt`, returning a device failure as an `Err`."""
+    def rsqrt(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """1 / √x."""
+    def try_rsqrt(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`rsqrt`, returning a device failure as an `Err`."""
+    def reciprocal(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """1 / x."""
+    def try_reciprocal(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`reciprocal`, returning a device failure as an `Err`."""
+    def exp(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """e to the power of `x`."""
+    def try_exp(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`exp`, returning a device failure as an `Err`."""
+    def expm1(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """exp(x) - 1, accurate near 0."""
+    def try_expm1(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`expm1`, returning a device failure as an `Err`."""
+    def log(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The natural logarithm."""
+    def try_log(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`log`, returning a device failure as an `Err`."""
+    def ln(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The natural logarithm, as `log` is."""
+    def try_ln(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`ln`, returning a device failure as an `Err`."""
+    def log1p(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """log(1 + x), accurate near 0."""
+    def try_log1p(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`log1p`, returning a device failure as an `Err`."""
+    def erf(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The error function."""
+    def try_erf(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`erf`, returning a device failure as an `Err`."""
+    def sin(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The sine."""
+    def try_sin(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`sin`, returning a device failure as an `Err`."""
+    def cos(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The cosine."""
+    def try_cos(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`cos`, returning a device failure as an `Err`."""
+    def tan(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The tangent."""
+    def try_tan(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`tan`, returning a device failure as an `Err`."""
+    def asin(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The inverse sine."""
+    def try_asin(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`asin`, returning a device failure as an `Err`."""
+    def acos(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The inverse cosine."""
+    def try_acos(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`acos`, returning a device failure as an `Err`."""
+    def atan(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The inverse tangent."""
+    def try_atan(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`atan`, returning a device failure as an `Err`."""
+    def ceil(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The smallest whole number that is not below `x`."""
+    def try_ceil(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`ceil`, returning a device failure as an `Err`."""
+    def floor(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The largest whole number that is not above `x`."""
+    def try_floor(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`floor`, returning a device failure as an `Err`."""
+    def round(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """The nearest whole number; ties go to even."""
+    def try_round(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`round`, returning a device failure as an `Err`."""
+    def leaky_relu(self: Tensor[S, Floating, D], /, slope: float) -> Tensor[S, E, D]:
+        """x where it is positive, and else slope * x. The gradient at 0 is `slope`."""
+    def try_leaky_relu(self: Tensor[S, Floating, D], /, slope: float) -> Result[Tensor[S, E, D]]:
+        """`leaky_relu`, returning a device failure as an `Err`."""
+    @overload
+    def prelu(self: Tensor[S, Floating, D], /, a: Tensor[S, E, D] | float) -> Tensor[S, E, D]:
+        """`leaky_relu` with the slope `a`, which may be a tensor, and then gets a gradient."""
+    @overload
+    def prelu(self: Tensor[S, Floating, D], /, a: Tensor[tuple[()], E, D] | float) -> Tensor[S, E, D]: ...
+    @overload
+    def prelu(self: Tensor[tuple[int, ...], Floating, D], /, a: Tensor[Any, E, D] | float) -> Tensor[S, E, D]: ...
+    @overload
+    def prelu(self: Tensor[tuple[*R, A0], Floating, D], /, a: Like[tuple[A0 | One], E, D] | float) -> Tensor[tuple[*R, A0], E, D]: ...
+    @overload
+    def prelu(self: Tensor[tuple[*R, A0, A1], Floating, D], /, a: Like[tuple[A0 | One, A1 | One], E, D] | float) -> Tensor[tuple[*R, A0, A1], E, D]: ...
+    @overload
+    def prelu(self: Tensor[tuple[*R, A0, A1, A2], Floating, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One], E, D] | float) -> Tensor[tuple[*R, A0, A1, A2], E, D]: ...
+    @overload
+    def prelu(self: Tensor[tuple[*R, A0, A1, A2, A3], Floating, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One], E, D] | float) -> Tensor[tuple[*R, A0, A1, A2, A3], E, D]: ...
+    @overload
+    def prelu(self: Tensor[tuple[*R, A0, A1, A2, A3, A4], Floating, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One, A4 | One], E, D] | float) -> Tensor[tuple[*R, A0, A1, A2, A3, A4], E, D]: ...
+    @overload
+    def prelu(self: Tensor[tuple[*R, A0, A1, A2, A3, A4, A5], Floating, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One, A4 | One, A5 | One], E, D] | float) -> Tensor[tuple[*R, A0, A1, A2, A3, A4, A5], E, D]: ...
+    @overload
+    def prelu(self: Tensor[tuple[*R, A0], Floating, D], /, a: Tensor[tuple[*R, One], E, D] | float) -> Tensor[tuple[*R, A0], E, D]: ...
+    @overload
+    def try_prelu(self: Tensor[S, Floating, D], /, a: Tensor[S, E, D] | float) -> Result[Tensor[S, E, D]]:
+        """`prelu`, returning a device failure as an `Err`."""
+    @overload
+    def try_prelu(self: Tensor[S, Floating, D], /, a: Tensor[tuple[()], E, D] | float) -> Result[Tensor[S, E, D]]: ...
+    @overload
+    def try_prelu(self: Tensor[tuple[int, ...], Floating, D], /, a: Tensor[Any, E, D] | float) -> Result[Tensor[S, E, D]]: ...
+    @overload
+    def try_prelu(self: Tensor[tuple[*R, A0], Floating, D], /, a: Like[tuple[A0 | One], E, D] | float) -> Result[Tensor[tuple[*R, A0], E, D]]: ...
+    @overload
+    def try_prelu(self: Tensor[tuple[*R, A0, A1], Floating, D], /, a: Like[tuple[A0 | One, A1 | One], E, D] | float) -> Result[Tensor[tuple[*R, A0, A1], E, D]]: ...
+    @overload
+    def try_prelu(self: Tensor[tuple[*R, A0, A1, A2], Floating, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One], E, D] | float) -> Result[Tensor[tuple[*R, A0, A1, A2], E, D]]: ...
+    @overload
+    def try_prelu(self: Tensor[tuple[*R, A0, A1, A2, A3], Floating, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One], E, D] | float) -> Result[Tensor[tuple[*R, A0, A1, A2, A3], E, D]]: ...
+    @overload
+    def try_prelu(self: Tensor[tuple[*R, A0, A1, A2, A3, A4], Floating, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One, A4 | One], E, D] | float) -> Result[Tensor[tuple[*R, A0, A1, A2, A3, A4], E, D]]: ...
+    @overload
+    def try_prelu(self: Tensor[tuple[*R, A0, A1, A2, A3, A4, A5], Floating, D], /, a: Like[tuple[A0 | One, A1 | One, A2 | One, A3 | One, A4 | One, A5 | One], E, D] | float) -> Result[Tensor[tuple[*R, A0, A1, A2, A3, A4, A5], E, D]]: ...
+    @overload
+    def try_prelu(self: Tensor[tuple[*R, A0], Floating, D], /, a: Tensor[tuple[*R, One], E, D] | float) -> Result[Tensor[tuple[*R, A0], E, D]]: ...
+    def elu(self: Tensor[S, Floating, D], /, alpha: float = 1.0) -> Tensor[S, E, D]:
+        """x where it is positive, and else alpha (e^x - 1)."""
+    def try_elu(self: Tensor[S, Floating, D], /, alpha: float = 1.0) -> Result[Tensor[S, E, D]]:
+        """`elu`, returning a device failure as an `Err`."""
+    def softshrink(self: Tensor[S, Floating, D], /, alpha: float = 0.5) -> Tensor[S, E, D]:
+        """x, moved towards 0 by `alpha`, and 0 where |x| <= alpha."""
+    def try_softshrink(self: Tensor[S, Floating, D], /, alpha: float = 0.5) -> Result[Tensor[S, E, D]]:
+        """`softshrink`, returning a device failure as an `Err`."""
+    def hard_shrink(self: Tensor[S, Floating, D], /, threshold: float = 0.5) -> Tensor[S, E, D]:
+        """x where |x| > threshold, and else 0."""
+    def try_hard_shrink(self: Tensor[S, Floating, D], /, threshold: float = 0.5) -> Result[Tensor[S, E, D]]:
+        """`hard_shrink`, returning a device failure as an `Err`."""
+    def thresholded_relu(self: Tensor[S, Floating, D], /, threshold: float = 1.0) -> Tensor[S, E, D]:
+        """x where x > threshold, and else 0."""
+    def try_thresholded_relu(self: Tensor[S, Floating, D], /, threshold: float = 1.0) -> Result[Tensor[S, E, D]]:
+        """`thresholded_relu`, returning a device failure as an `Err`."""
+    @deprecated('gelu is the tanh form. Say fast_gelu for that, or accurate_gelu for the erf form.')
+    def gelu(self: Tensor[S, Floating, D], /) -> Tensor[S, E, D]:
+        """A deprecated name for `fast_gelu`. PyTorch's default form is `accurate_gelu`."""
+    @deprecated('gelu is the tanh form. Say fast_gelu for that, or accurate_gelu for the erf form.')
+    def try_gelu(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
+        """`gelu`, returning a device failure as an `Err`."""
     @overload
     def add(self: Tensor[S, Number, D], other: int, /) -> Tensor[S, E, D]:
         """x + other."""
