@@ -1,6 +1,7 @@
 """Tensors and deep learning, in which a wrong shape is a type error."""
 
 from shaped import data, nn, optim, scalar
+from shaped.checking import checked
 from shaped.dims import Dim, One, Prod, Sum
 from shaped.dtypes import (
     DType,
@@ -74,6 +75,7 @@ __all__ = [
     "attempt",
     "bf16",
     "bool_",
+    "checked",
     "data",
     "device",
     "f16",

@@ -12,6 +12,7 @@ from shaped.errors import ShapeError
 from shaped.tensor import arrays, generator
 from shaped.tensor.ops.gathering import take
 from shaped.tensor.ops.slicing import narrow
+from shaped.tensor.patterns import Resized
 from shaped.tensor.tensor import Tensor
 from shaped.tensor.value import Value, spec_of
 
@@ -72,7 +73,7 @@ def batches(
     a: Tensor[tuple[N, *R1], E1, D],
     /,
     *,
-    batch_size: B,
+    batch_size: Resized[B],
     shuffle: bool = False,
     drop_last: bool = False,
 ) -> Batches[tuple[Tensor[tuple[B, *R1], E1, D]]]: ...
@@ -82,7 +83,7 @@ def batches(
     b: Tensor[tuple[N, *R2], E2, D],
     /,
     *,
-    batch_size: B,
+    batch_size: Resized[B],
     shuffle: bool = False,
     drop_last: bool = False,
 ) -> Batches[tuple[Tensor[tuple[B, *R1], E1, D], Tensor[tuple[B, *R2], E2, D]]]: ...
@@ -93,7 +94,7 @@ def batches(
     c: Tensor[tuple[N, *R3], E3, D],
     /,
     *,
-    batch_size: B,
+    batch_size: Resized[B],
     shuffle: bool = False,
     drop_last: bool = False,
 ) -> Batches[
@@ -112,7 +113,7 @@ def batches(
     drop_last: bool = False,
 ) -> Batches[tuple[Tensor[tuple[int, ...]], ...]]: ...
 def batches(
-    *tensors: Tensor, batch_size: int, shuffle: bool = False, drop_last: bool = False
+    *tensors: Tensor, batch_size: Any, shuffle: bool = False, drop_last: bool = False
 ) -> Batches[Any]:
     """Tuples of matching rows from each tensor. Their first axis takes the name of `batch_size`.
 

@@ -7,6 +7,7 @@ from shaped.result import twin
 from shaped.tensor import arrays as _arrays
 from shaped.tensor.ops import activations as _activations
 from shaped.tensor.ops import arithmetic as _arithmetic
+from shaped.tensor.ops import asserting as _asserting
 from shaped.tensor.ops import attending as _attending
 from shaped.tensor.ops import conversion as _conversion
 from shaped.tensor.ops import convolving as _convolving
@@ -114,6 +115,8 @@ thresholded_relu = _activations.thresholded_relu
 try_thresholded_relu = twin(_activations.thresholded_relu)
 gelu = _activations.gelu
 try_gelu = twin(_activations.gelu)
+check = _asserting.check
+try_check = twin(_asserting.check)
 add = _arithmetic.add
 try_add = twin(_arithmetic.add)
 sub = _arithmetic.sub
@@ -285,6 +288,7 @@ __all__ = [
     "broadcast_like",
     "broadcast_to",
     "ceil",
+    "check",
     "clamp",
     "concat",
     "conv1d",
@@ -401,6 +405,7 @@ __all__ = [
     "try_broadcast_like",
     "try_broadcast_to",
     "try_ceil",
+    "try_check",
     "try_clamp",
     "try_concat",
     "try_conv1d",

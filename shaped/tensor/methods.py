@@ -7,6 +7,7 @@ from shaped.result import twin
 from shaped.tensor import arrays as _arrays
 from shaped.tensor.ops import activations as _activations
 from shaped.tensor.ops import arithmetic as _arithmetic
+from shaped.tensor.ops import asserting as _asserting
 from shaped.tensor.ops import attending as _attending
 from shaped.tensor.ops import conversion as _conversion
 from shaped.tensor.ops import convolving as _convolving
@@ -125,6 +126,8 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_thresholded_relu = twin(_activations.thresholded_relu)
     gelu = _activations.gelu
     try_gelu = twin(_activations.gelu)
+    check = _asserting.check
+    try_check = twin(_asserting.check)
     add = _arithmetic.add
     try_add = twin(_arithmetic.add)
     __add__ = _arithmetic.add

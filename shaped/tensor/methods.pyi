@@ -252,6 +252,13 @@ class TensorMethods(Value, Generic[S, E, D]):
     @deprecated('gelu is the tanh form. Say fast_gelu for that, or accurate_gelu for the erf form.')
     def try_gelu(self: Tensor[S, Floating, D], /) -> Result[Tensor[S, E, D]]:
         """`gelu`, returning a device failure as an `Err`."""
+    def check(self: Tensor[S, DType, D], /, *dims: int | type[int] | EllipsisType) -> Tensor[S, E, D]:
+        """`x` itself, if it has these dims: names, sizes, or both. One `...` stands for any others.
+
+        An axis without a name matches every name, and stays without one: `named` gives it one.
+        """
+    def try_check(self: Tensor[S, DType, D], /, *dims: int | type[int] | EllipsisType) -> Result[Tensor[S, E, D]]:
+        """`check`, returning a device failure as an `Err`."""
     @overload
     def add(self: Tensor[S, Number, D], other: int, /) -> Tensor[S, E, D]:
         """x + other."""

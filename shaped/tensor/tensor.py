@@ -1,7 +1,16 @@
 """`Tensor`: the typed face of a value, and its part in Python's protocols."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NoReturn, Self, SupportsIndex, TypeVarTuple, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NoReturn,
+    Self,
+    SupportsIndex,
+    TypeVarTuple,
+    overload,
+)
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -11,7 +20,7 @@ from shaped.autodiff.tape import Node
 from shaped.dims import Shape, describe
 from shaped.dtypes import DType, Dtype, Floating, Number
 from shaped.errors import ShapeError
-from shaped.tensor import arrays, dlpack
+from shaped.tensor import annotation, arrays, dlpack
 from shaped.tensor.device import Device
 from shaped.tensor.methods import TensorMethods
 from shaped.tensor.ops import activations, logic, reductions, slicing, views
@@ -56,6 +65,11 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
 
     def __init__(self, *args: NoReturn) -> None:
         raise TypeError("a device makes tensors: Cpu().tensor(data), or zeros, normal and so on")
+
+    if not TYPE_CHECKING:
+
+        def __class_getitem__(cls, args):
+            return annotation.checkable(super().__class_getitem__(args))
 
     @property
     def shape(self) -> S:

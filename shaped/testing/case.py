@@ -7,7 +7,6 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from shaped import nn
 from shaped.dims import Shape, describe
@@ -47,10 +46,11 @@ class Data:
         self.values: np.ndarray[Any, Any] | None = None
 
     @classmethod
-    def of(cls, values: ArrayLike, dtype: Dtype | None = None, *, traced: bool = True) -> Self:
+    def of(cls, values: object, dtype: Dtype | None = None, *, traced: bool = True) -> Self:
         """Exactly these values."""
-        data = cls(*np.shape(values), dtype=dtype, traced=traced)
-        data.values = np.asarray(values)
+        array = np.asarray(values)
+        data = cls(*array.shape, dtype=dtype, traced=traced)
+        data.values = array
         return data
 
     @classmethod
@@ -75,7 +75,7 @@ class Sample:
         self.shape: Shape | None = None
         self.dtypes: tuple[Dtype, ...] = ()
         self.result: Dtype | None = None
-        self.given_slopes: tuple[ArrayLike, ...] | None = None
+        self.given_slopes: tuple[object, ...] | None = None
         self.error: tuple[type[Exception], str] | None = None
 
     def gives(self, *shape: int) -> Self:
@@ -86,7 +86,7 @@ class Sample:
         """Run in these dtypes and no other. The result's is `result`, if that is given."""
         return self._with(dtypes=dtypes, result=result)
 
-    def slopes(self, *gradients: ArrayLike) -> Self:
+    def slopes(self, *gradients: object) -> Self:
         """The gradients of the result's sum, where finite differences cannot tell: at a kink."""
         return self._with(given_slopes=gradients)
 

@@ -19,7 +19,12 @@ from shaped.testing.trial import Array, Trial, rounded, several
 Depth: TypeAlias = Literal["first", "samples", "full"]
 Function: TypeAlias = Callable[..., Sequence[Any]]
 
-_TOLERANCES = {f16: (2e-3, 1e-3), bf16: (1.6e-2, 8e-3), f32: (1e-5, 2e-6), f64: (1e-12, 1e-13)}
+_TOLERANCES: dict[Dtype, tuple[float, float]] = {
+    f16: (2e-3, 1e-3),
+    bf16: (1.6e-2, 8e-3),
+    f32: (1e-5, 2e-6),
+    f64: (1e-12, 1e-13),
+}
 """Relative and absolute."""
 _DIFFERENCES = {1: (1e-6, 1e-7), 2: (1e-4, 2e-5)}
 """For each order, the step of the finite differences, and the error that they leave."""

@@ -37,7 +37,7 @@ def _pick(specs: Specs, axis: Axis) -> Plan:
     at = axes.find("pick", x.shape, axis)
     shape = _unify_others("pick", x.shape, at, index.shape, index.shape)
     everywhere = tuple(range(len(shape)))
-    return _Lookup("pick", x.shape, at, shape, everywhere, everywhere).gather(specs)
+    return Lookup("pick", x.shape, at, shape, everywhere, everywhere).gather(specs)
 
 
 @operation
@@ -51,7 +51,7 @@ def _gather(specs: Specs, axis: Axis) -> Plan:
     shape = (*rest[:at], index.shape[at], *rest[at:])
     everywhere = tuple(range(len(shape)))
     others = axes.replaced(everywhere, at)
-    return _Lookup("gather", x.shape, at, shape, others, everywhere).gather(specs)
+    return Lookup("gather", x.shape, at, shape, others, everywhere).gather(specs)
 
 
 @operation
@@ -60,7 +60,7 @@ def _take(specs: Specs, axis: Axis) -> Plan:
     at = axes.find("take", x.shape, axis)
     shape, end = axes.replaced(x.shape, at, *index.shape), at + len(index.shape)
     others = (*range(at), *range(end, len(shape)))
-    return _Lookup("take", x.shape, at, shape, others, tuple(range(at, end))).gather(specs)
+    return Lookup("take", x.shape, at, shape, others, tuple(range(at, end))).gather(specs)
 
 
 def _unify_others(op: str, shape: Shape, axis: int, others: Shape, index: Shape) -> Shape:
@@ -72,7 +72,7 @@ def _unify_others(op: str, shape: Shape, axis: int, others: Shape, index: Shape)
 
 
 @dataclass(frozen=True)
-class _Lookup:
+class Lookup:
     """Indexes one axis of a `table`. Gathering and scattering are each other's gradient."""
 
     name: str

@@ -18,7 +18,7 @@ from shaped.shapes import sliding
 from shaped.shapes.sliding import Padding, PerAxis, Slides
 from shaped.tensor.dispatch import apply
 from shaped.tensor.ops.convolving import hashable
-from shaped.tensor.ops.gathering import _Lookup
+from shaped.tensor.ops.gathering import Lookup
 from shaped.tensor.ops.views import regrouped
 from shaped.tensor.plan import Partial, Plan, Planned, Specs, each, operation
 from shaped.tensor.value import Value
@@ -92,7 +92,7 @@ def _extreme_pool(specs: Specs, extreme: Extreme, ceil_mode: bool, *settings: ob
     planes = math.prod(x.shape[:-2])
     whole, windows = ((planes, math.prod(y.shape[-2:])) for y in (x, out))
     locate = Planned(_locate, out.shape, windows, slides, extreme)
-    scatter = Planned(_Lookup(op, whole, 1, windows, (0,), (0, 1)).scatter)
+    scatter = Planned(Lookup(op, whole, 1, windows, (0,), (0, 1)).scatter)
 
     def pull(g: Value, image: Value) -> Value:
         return regrouped(apply(scatter, (regrouped(g, windows), apply(locate, (image,)))), x.shape)

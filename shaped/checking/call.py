@@ -1,0 +1,43 @@
+"""The tensors of one call, and whether they agree with their annotations and with each other."""
+
+from collections.abc import Collection
+from typing import TypeAlias
+
+from shaped.tensor.matcher import Matcher, Pattern
+from shaped.tensor.spec import Spec
+
+RESULT = "the result"
+"""How the path of a result begins. No argument's can, since it has a space."""
+
+_MAX_VERDICTS = 1024
+
+
+class Expected:
+    """A pattern that hashes by identity, which is much quicker than by its annotations."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+
+
+Found: TypeAlias = list[tuple[str, Expected, Spec]]
+"""The tensors so far: each one's path, such as `cache[0]`, its annotation and its spec."""
+
+
+class Judge:
+    """Matches the calls of one function. Specs are interned, so most calls cost one look-up."""
+
+    def __init__(self, name: str, resized: Collection[object]) -> None:
+        self.name, self._resized = name, resized
+        self._passed: set[object] = set()
+
+    def verify(self, found: Found) -> None:
+        """Raise unless all of `found` can be true at once."""
+        key = tuple(found)
+        if key in self._passed:
+            return
+        matcher = Matcher(self.name, self._resized)
+        for path, expected, spec in found:
+            matcher.match(path, expected.pattern, spec, sized_names=not path.startswith(RESULT))
+        if len(self._passed) >= _MAX_VERDICTS:
+            self._passed.clear()
+        self._passed.add(key)

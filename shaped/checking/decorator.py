@@ -1,0 +1,152 @@
+"""`checked`, and the wrappers that it puts around functions."""
+
+import functools
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar, overload
+
+from shaped import dims
+from shaped.checking import foreign, scope
+from shaped.checking.call import RESULT, Found, Judge
+from shaped.checking.visitors import Visitor, Visitors
+
+T = TypeVar("T")
+
+_wrappers: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+
+
+@overload
+def checked(target: T, /, *, resized: Sequence[object] = ()) -> T: ...
+@overload
+def checked(*, resized: Sequence[object] = ()) -> Callable[[T], T]: ...
+def checked(target: Any = None, /, *, resized: Sequence[object] = ()) -> Any:
+    """Check the annotations of a function, or of each method of a class, at every call.
+
+    A `Tensor[...]` is checked for rank, names, literal sizes, dtype and device, also inside
+    tuples, lists, dicts and optionals. Each name has one size in all the arguments, unless it is
+    in `resized`. A type variable has one value in the result too. beartype checks the rest.
+
+    With `SHAPED_CHECKED=0` in the environment, it returns `target` as it is.
+    """
+    if not isinstance(resized, tuple | list | set | frozenset) or not all(
+        dims.is_name(name) or isinstance(name, TypeVar) for name in resized
+    ):
+        raise TypeError(f"checked: resized is a tuple of names, such as (Height,), not {resized!r}")
+    if target is None:
+        return functools.partial(checked, resized=resized)
+    if not callable(target) and not isinstance(target, classmethod | property):
+        raise TypeError(f"checked: takes a function or a class, not {type(target).__name__}")
+    if os.environ.get("SHAPED_CHECKED", "").lower() in ("0", "false", "off", "no"):
+        return target
+    if not isinstance(target, type):
+        return _member(target, resized, {})
+    names = {p.__name__: p for p in (target, *getattr(target, "__type_params__", ()))}
+    for name, member in list(vars(target).items()):
+        is_method = hasattr(member, "__get__") and hasattr(member, "__wrapped__")
+        if is_method or inspect.isfunction(member) or type(member) is property:
+            setattr(target, name, _member(member, resized, names))
+    return target
+
+
+def _member(member: Any, resized: Collection[object], names: dict[str, Any]) -> Any:
+    if isinstance(member, classmethod | staticmethod):
+        return type(member)(_member(member.__func__, resized, names))
+    if isinstance(member, property):
+        get, put = (f and _member(f, resized, names) for f in (member.fget, member.fset))
+        return property(get, put, member.fdel, member.__doc__)
+    is_checked = inspect.isfunction(member) and member in _wrappers
+    if is_checked or getattr(member, "__no_type_check__", False):
+        return member
+    return _wrap(member, resized, scope.local_names(member) | names)
+
+
+def _wrap(
+    function: Callable[..., Any], resized: Collection[object], names: dict[str, Any]
+) -> Callable[..., Any]:
+    """The annotations are read at the first call, when all that they name has been defined."""
+    checks = functools.cache(lambda: _Checks(function, resized, names))
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return checks().call(args, kwargs)
+
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        return await checks().call(args, kwargs)
+
+    chosen = async_wrapper if inspect.iscoroutinefunction(function) else wrapper
+    _wrappers.add(functools.update_wrapper(chosen, function))
+    return chosen
+
+
+class _Checks:
+    """A function, with a visitor for each of its annotations."""
+
+    def __init__(
+        self, function: Callable[..., Any], resized: Collection[object], names: dict[str, Any]
+    ) -> None:
+        self._function = function
+        title = getattr(function, "__qualname__", type(function).__name__)
+        self._judge = Judge(title.rpartition("<locals>.")[2], resized)
+        maker = Visitors(self._judge)
+        visitors = {name: maker.of(hint) for name, hint in scope.hints(function, names).items()}
+        self._result = visitors.pop("return", None)
+
+        self._positional: list[tuple[int, str, Visitor]] = []
+        self._keywords: dict[str, Visitor | None] = {}
+        self._more: tuple[int, str, Visitor] | None = None
+        self._more_keywords: Visitor | None = None
+        for at, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
+            kind, visitor = parameter.kind, visitors.get(name)
+            if kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                self._keywords[name] = visitor
+            if kind is parameter.VAR_KEYWORD:
+                self._more_keywords = visitor
+            elif visitor and kind is parameter.VAR_POSITIONAL:
+                self._more = at, name, visitor
+            elif visitor and kind is not parameter.KEYWORD_ONLY:
+                self._positional.append((at, name, visitor))
+
+        self.call: Callable[..., Any]
+        self.call = self._await if inspect.iscoroutinefunction(function) else self._call
+        self._context = foreign.jaxtyping_context if maker.met_jaxtyping else nullcontext
+        if maker.met_jaxtyping and self.call == self._call:
+            scoped = foreign.in_jaxtyping_context(
+                functools.wraps(function)(lambda *args, **kwargs: self._call(args, kwargs))
+            )
+            self.call = lambda args, kwargs: scoped(*args, **kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        found = self._arguments(args, kwargs)
+        return self._returned(self._function(*args, **kwargs), found)
+
+    async def _await(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # jaxtyping's context belongs to the thread, so it cannot stay open while others run.
+        with self._context():
+            self._arguments(args, kwargs)
+        result = await self._function(*args, **kwargs)
+        with self._context():
+            return self._returned(result, self._arguments(args, kwargs))
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
+        found: Found = []
+        count = len(args)
+        for at, name, visit in self._positional:
+            if at < count:
+                visit(args[at], name, found)
+        if self._more is not None:
+            at, name, visit = self._more
+            for i, value in enumerate(args[at:]):
+                visit(value, f"{name}[{i}]", found)
+        for name, value in kwargs.items():
+            if visitor := self._keywords.get(name, self._more_keywords):
+                visitor(value, name, found)
+        self._judge.verify(found)
+        return found
+
+    def _returned(self, result: Any, found: Found) -> Any:
+        if self._result is not None and result is not NotImplemented:
+            self._result(result, RESULT, found)
+            self._judge.verify(found)
+        return result
