@@ -1,7 +1,7 @@
 """Cutting tensors into batches along their first axis."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Generic, TypeVar, TypeVarTuple, overload
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, TypeVarTuple, overload
 
 import numpy as np
 
@@ -28,10 +28,38 @@ E3 = TypeVar("E3", bound=DType)
 D = TypeVar("D")
 
 
+class Peers(Protocol):
+    """Processes that divide each batch among them: the group from `distributed.init`."""
+
+    _rows: int | None
+    """How many rows this process has of the batch in hand, by which its gradients are weighted."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def _common_seed(self, seed: int, plan: tuple[int, ...]) -> int:
+        """The first process's seed, if all have the same plan."""
+
+
+class Position(NamedTuple):
+    """A place in an epoch."""
+
+    seed: int
+    taken: int
+
+
 class Batches(Generic[T_co]):
     """The batches of a data set. Each iteration is one epoch, and shuffles anew."""
 
-    def __init__(self, tensors: Sequence[Value], size: int, shuffle: bool, drop_last: bool) -> None:
+    def __init__(
+        self,
+        tensors: Sequence[Value],
+        size: int,
+        shuffle: bool,
+        drop_last: bool,
+        shard: Peers | None = None,
+    ) -> None:
         shapes = [spec_of("batches", x).shape for x in tensors]
         if not shapes or not all(
             shape and dims.unify(shape[0], shapes[0][0]) is not None for shape in shapes
@@ -43,29 +71,52 @@ class Batches(Generic[T_co]):
             raise ShapeError("batches", "batch_size cannot be 0")
         self._tensors, self._shuffle, self._examples = tensors, shuffle, int(shapes[0][0])
         self._starts = range(0, self._examples - (size - 1 if drop_last else 0), size)
+        self._peers = shard
+        self._position: Position | None = None
+        """How far the epoch under way has come. A checkpoint saves it."""
+        self._resumed: Position | None = None
+        """Where the next iteration starts. A checkpoint restores it."""
+
+    @property
+    def _plan(self) -> tuple[int, int, int, int]:
+        """All that, with a seed, decides which rows are in which batch."""
+        return self._examples, int(self._size), len(self), int(self._shuffle)
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __iter__(self) -> Iterator[T_co]:
-        order = _permutation(self._examples) if self._shuffle else None
-        for start in self._starts:
-            size = dims.resized(self._size, min(self._size, self._examples - start))
-            if order is None:
-                batch = tuple(narrow(x, 0, start, size) for x in self._tensors)
-            else:
-                rows = order[start : start + size]
-                batch = tuple(
-                    take(x, 0, arrays.upload(x._spec.device, rows, i64, (size,)))
-                    for x in self._tensors
-                )
-            yield batch  # type: ignore[misc]
+        seed, taken = self._resumed or (generator.draw(1) if self._shuffle else 0, 0)
+        self._resumed, peers = None, self._peers
+        if peers is not None:
+            seed, outer = peers._common_seed(seed, (*self._plan, taken)), peers._rows
+        order = _permutation(seed, self._examples) if self._shuffle else None
+        try:
+            for number, start in enumerate(self._starts[taken:], taken + 1):
+                rows = range(start, min(start + self._size, self._examples))
+                if peers is not None:
+                    first, last = (-(-len(rows) * (peers.rank + i) // peers.size) for i in (0, 1))
+                    rows, peers._rows = rows[first:last], last - first
+                self._position = Position(seed, number)
+                yield self._batch(rows, order)  # type: ignore[misc]
+        finally:
+            self._position = None
+            if peers is not None:
+                peers._rows = outer
+
+    def _batch(self, rows: range, order: np.ndarray[Any, Any] | None) -> tuple[Value, ...]:
+        size = dims.resized(self._size, len(rows))
+        if order is None:
+            return tuple(narrow(x, 0, rows.start, size) for x in self._tensors)
+        picked = order[rows.start : rows.stop]
+        return tuple(
+            take(x, 0, arrays.upload(x._spec.device, picked, i64, (size,))) for x in self._tensors
+        )
 
 
-def _permutation(count: int) -> np.ndarray[Any, Any]:
+def _permutation(seed: int, count: int) -> np.ndarray[Any, Any]:
     """A random order. NumPy keeps `RandomState`'s stream fixed, so a seed's order never changes."""
-    state = generator.draw(1)
-    return np.random.RandomState(divmod(state % 2**64, 2**32)).permutation(count).astype(np.int64)
+    return np.random.RandomState(divmod(seed % 2**64, 2**32)).permutation(count).astype(np.int64)
 
 
 @overload
@@ -76,6 +127,7 @@ def batches(
     batch_size: Resized[B],
     shuffle: bool = False,
     drop_last: bool = False,
+    shard: Peers | None = None,
 ) -> Batches[tuple[Tensor[tuple[B, *R1], E1, D]]]: ...
 @overload
 def batches(
@@ -86,6 +138,7 @@ def batches(
     batch_size: Resized[B],
     shuffle: bool = False,
     drop_last: bool = False,
+    shard: Peers | None = None,
 ) -> Batches[tuple[Tensor[tuple[B, *R1], E1, D], Tensor[tuple[B, *R2], E2, D]]]: ...
 @overload
 def batches(
@@ -97,6 +150,7 @@ def batches(
     batch_size: Resized[B],
     shuffle: bool = False,
     drop_last: bool = False,
+    shard: Peers | None = None,
 ) -> Batches[
     tuple[Tensor[tuple[B, *R1], E1, D], Tensor[tuple[B, *R2], E2, D], Tensor[tuple[B, *R3], E3, D]]
 ]: ...
@@ -111,12 +165,18 @@ def batches(
     batch_size: int,
     shuffle: bool = False,
     drop_last: bool = False,
+    shard: Peers | None = None,
 ) -> Batches[tuple[Tensor[tuple[int, ...]], ...]]: ...
 def batches(
-    *tensors: Tensor, batch_size: Any, shuffle: bool = False, drop_last: bool = False
+    *tensors: Tensor,
+    batch_size: Any,
+    shuffle: bool = False,
+    drop_last: bool = False,
+    shard: Peers | None = None,
 ) -> Batches[Any]:
     """Tuples of matching rows from each tensor. Their first axis takes the name of `batch_size`.
 
-    The last batch may be smaller, unless `drop_last` leaves it out.
+    The last batch may be smaller, unless `drop_last` leaves it out. With `shard=group`, each
+    rank gets its part of every batch: `batch_size` counts the rows of all ranks together.
     """
-    return Batches(tensors, batch_size, shuffle, drop_last)
+    return Batches(tensors, batch_size, shuffle, drop_last, shard)
