@@ -12,6 +12,7 @@ from shaped.dtypes import Dtype, Floating, Integer, f32, i64
 from shaped.errors import DtypeError, OutOfMemory, ShapeError
 from shaped.shapes.axes import MAX_RANK, check_limits
 from shaped.tensor import dlpack
+from shaped.tensor.observing import observer
 from shaped.tensor.spec import Place, Spec
 from shaped.tensor.value import Value, new, spec_of
 
@@ -111,35 +112,51 @@ def _converted(array: NDArray[Any], dtype: Dtype) -> NDArray[Any]:
 
 def numpy(x: Value, /, *, copy: bool = True) -> NDArray[Any]:
     """The elements as a new array. With `copy=False`, a read-only view of a CPU tensor's memory."""
-    spec = spec_of("numpy", x)
-    if not copy:
-        array = shared(x)
-        array.flags.writeable = False
-        return array
+    if copy:
+        return _download("numpy", x)
+    array = shared(x)
+    array.flags.writeable = False
+    return array
+
+
+def _download(op: str, x: Value) -> NDArray[Any]:
+    spec = spec_of(op, x)
+    observer().left_device(op)
     try:
         return spec.device.backend.download(x._data, spec.layout)
     except MemoryError as error:
-        raise OutOfMemory(f"numpy: {error}") from None
+        raise OutOfMemory(f"{op}: {error}") from None
 
 
 def shared(x: Value) -> NDArray[Any]:
     """An array over the tensor's own memory, which the library then never reuses or overwrites."""
-    if not isinstance(x._spec.device.backend, HostBackend):
-        raise ValueError(f"a tensor on {x._spec.device!r} cannot become an array without a copy")
+    device = spec_of("numpy", x).device
+    observer().left_device("numpy")
+    if not isinstance(device.backend, HostBackend):
+        raise ValueError(f"a tensor on {device!r} cannot become an array without a copy")
     x._data.disown()
     return view(x._data, x._spec.layout)
 
 
 def item(x: Value, /) -> Any:
     """The value of a 0-d tensor, as a Python number."""
-    spec = spec_of("item", x)
+    return number("item", x)
+
+
+def number(op: str, x: Value) -> Any:
+    """`item`, with its errors under the name `op`."""
+    spec = spec_of(op, x)
     if spec.shape:
         problem = f"needs a 0-d tensor, not {describe(spec.shape)}. Reduce or index it first."
-        raise ShapeError("item", problem, spec.shape)
-    return tolist(x)
+        raise ShapeError(op, problem, spec.shape)
+    return _listed(op, x)
 
 
 def tolist(x: Value, /) -> Any:
     """The elements as nested lists of Python numbers."""
-    array = numpy(x)
+    return _listed("tolist", x)
+
+
+def _listed(op: str, x: Value) -> Any:
+    array = _download(op, x)
     return (array.astype(np.float64) if issubclass(x._spec.dtype, Floating) else array).tolist()

@@ -189,7 +189,7 @@ class _Reversal:
     def _summing(self, i: int, term: Expr) -> _Stage:
         """The gradient of an operand that was stretched."""
         space, summed = self._term_space(i), self._summed_axes(i)
-        if not any(node.op in FOLDS or node.op == "length" for node in expr.walk([term])):
+        if not any(node.op in (*FOLDS, "length", "checked") for node in expr.walk([term])):
             total = self._output(i, fold_sum(Scalar(term)).expr)
             return self._stage(replace(self.sweep, space=space, folded=summed), (total,))
         # One kernel folds one set of axes, so the term is stored, and then summed.

@@ -131,16 +131,16 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
         if shape:
             problem = f"only a 0-d tensor has a truth value, not {describe(shape)}. Use any or all."
             raise ShapeError("bool", problem, shape)
-        return bool(arrays.item(self))
+        return bool(arrays.number("bool", self))
 
     def __float__(self) -> float:
-        return float(arrays.item(self))
+        return float(arrays.number("float", self))
 
     def __int__(self) -> int:
-        return int(arrays.item(self))
+        return int(arrays.number("int", self))
 
     def __format__(self, spec: str) -> str:
-        return format(arrays.item(self), spec) if spec else repr(self)
+        return format(arrays.number("format", self), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
         array = arrays.numpy(self)

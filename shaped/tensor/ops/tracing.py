@@ -8,6 +8,7 @@ from shaped.dims import describe
 from shaped.dtypes import Floating
 from shaped.errors import ShapeError, TapeError
 from shaped.tensor.gradients import Gradients, accumulate
+from shaped.tensor.observing import observer
 from shaped.tensor.ops.creation import ones
 from shaped.tensor.value import Value, new, spec_of
 
@@ -49,6 +50,7 @@ def backward(x: Value, /, *, keep: bool = False, trace: bool = False) -> Gradien
     seed = ones(spec.device, (), spec.dtype)
     if trace:
         seed._history = root.marks
+    observer().reversed()
     found = reverse(root, seed, _add, keep=keep or trace, trace=trace)
     return Gradients({source.key: g for source, g in found.items()}, tuple(found), root.marks)
 
