@@ -1,16 +1,31 @@
 """Modules, their parameters, and losses."""
 
-from shaped.nn import activations, elementary, functions, ports
+from shaped.nn import activations, elementary, functions, init, ports
 from shaped.nn.activation_names import Activation, build_activation
 from shaped.nn.activations import *
+from shaped.nn.attention import KVCache, MultiHeadAttention
+from shaped.nn.bias import Bias1d, Bias2d
+from shaped.nn.combinators import (
+    AddInto,
+    GeneralizedAdd,
+    GeneralizedMul,
+    Repeated,
+    Residual,
+    ResidualMul,
+    SplitInto,
+)
 from shaped.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
 from shaped.nn.dropout import Dropout
 from shaped.nn.elementary import *
+from shaped.nn.embedding import Embedding
+from shaped.nn.flatten import Flatten
 from shaped.nn.functions import *
 from shaped.nn.linear import Linear
 from shaped.nn.module import Chain, Elementwise, Layer, Module
+from shaped.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from shaped.nn.parameter import Buffer, Parameter
 from shaped.nn.prelu import PReLU, PReLU1d
+from shaped.nn.recurrent import GRU, LSTM
 from shaped.nn.resampling import (
     AvgPool2d,
     AvgPoolGlobal,
@@ -20,30 +35,63 @@ from shaped.nn.resampling import (
     MinPoolGlobal,
     Upscale2d,
 )
+from shaped.nn.transformer import (
+    DecoderCache,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "Activation",
+    "AddInto",
     "AvgPool2d",
     "AvgPoolGlobal",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Bias1d",
+    "Bias2d",
     "Buffer",
     "Chain",
     "Conv1d",
     "Conv2d",
     "ConvTranspose2d",
+    "DecoderCache",
     "Dropout",
     "Elementwise",
+    "Embedding",
+    "Flatten",
+    "GeneralizedAdd",
+    "GeneralizedMul",
+    "GroupNorm",
+    "KVCache",
     "Layer",
+    "LayerNorm",
     "Linear",
     "MaxPool2d",
     "MaxPoolGlobal",
     "MinPool2d",
     "MinPoolGlobal",
     "Module",
+    "MultiHeadAttention",
     "PReLU",
     "PReLU1d",
     "Parameter",
+    "RMSNorm",
+    "Repeated",
+    "Residual",
+    "ResidualMul",
+    "SplitInto",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Upscale2d",
     "build_activation",
+    "init",
     "ports",
 ]
 __all__ += activations.__all__

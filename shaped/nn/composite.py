@@ -1,10 +1,14 @@
 """The type of `forward` for a layer that is made of others. It follows from the ports."""
 
+# mypy: disable-error-code="overload-overlap"
+# pyright: reportOverlappingOverload=false
+
 from typing import Any, Generic, overload
 
 from shaped.dtypes import Integer
-from shaped.nn.ports import Batched, Image, Indices, Kept, Same, Several, Signal, Whole
-from shaped.nn.typevars import A, B, C, D, F, Gives, H, N, R, S, Takes, W, X, Y, Z
+from shaped.nn.ports import Batched, Channels, Image, Indices, Kept, Same, Several, Signal, Whole
+from shaped.nn.typevars import A, B, C, D, F, Gives, N, R, S, Takes, X, Y, Z
+from shaped.tensor.patterns import Like, Resized
 from shaped.tensor.tensor import Tensor
 
 
@@ -20,6 +24,10 @@ class Composite(Generic[Takes, Gives]):
     @overload
     def forward(self: "Composite[Same, Same]", x: Tensor[S, F, D], /) -> Tensor[S, F, D]: ...
     @overload
+    def forward(
+        self: "Composite[Channels[C], Channels[C]]", x: Tensor[tuple[N, C, *R], F, D], /
+    ) -> Tensor[tuple[N, C, *R], F, D]: ...
+    @overload
     def forward(self: "Composite[Whole[X], Whole[Y]]", x: X, /) -> Y: ...
     @overload
     def forward(
@@ -32,12 +40,10 @@ class Composite(Generic[Takes, Gives]):
 
     @overload
     def forward(
-        self: "Composite[Image[Kept], Image[Kept]]", x: Tensor[tuple[N, C, H, W], F, D], /
-    ) -> Tensor[tuple[N, C, H, W], F, D]: ...
-    @overload
-    def forward(
-        self: "Composite[Image[Kept], Image[Kept]]", x: Tensor[tuple[N, C, X, Y], F, D], /
-    ) -> Tensor[tuple[N, C, int, int], F, D]: ...
+        self: "Composite[Image[Kept], Image[Kept]]",
+        x: Like[tuple[N, C, Resized[X], Resized[Y]], F, D],
+        /,
+    ) -> Tensor[tuple[N, C, X, Y], F, D]: ...
     @overload
     def forward(
         self: "Composite[Image[Kept], tuple[Kept]]", x: Tensor[tuple[N, C, X, Y], F, D], /
@@ -48,12 +54,8 @@ class Composite(Generic[Takes, Gives]):
     ) -> Tensor[tuple[N, B], F, D]: ...
     @overload
     def forward(
-        self: "Composite[Image[A], Image[B]]", x: Tensor[tuple[N, A, H, W], F, D], /
-    ) -> Tensor[tuple[N, B, H, W], F, D]: ...
-    @overload
-    def forward(
-        self: "Composite[Image[A], Image[B]]", x: Tensor[tuple[N, A, X, Y], F, D], /
-    ) -> Tensor[tuple[N, B, int, int], F, D]: ...
+        self: "Composite[Image[A], Image[B]]", x: Like[tuple[N, A, Resized[X], Resized[Y]], F, D], /
+    ) -> Tensor[tuple[N, B, X, Y], F, D]: ...
     @overload
     def forward(
         self: "Composite[Image[A], tuple[B]]", x: Tensor[tuple[N, A, X, Y], F, D], /
@@ -61,12 +63,8 @@ class Composite(Generic[Takes, Gives]):
 
     @overload
     def forward(
-        self: "Composite[Signal[A], Signal[B]]", x: Tensor[tuple[N, A, W], F, D], /
-    ) -> Tensor[tuple[N, B, W], F, D]: ...
-    @overload
-    def forward(
-        self: "Composite[Signal[A], Signal[B]]", x: Tensor[tuple[N, A, X], F, D], /
-    ) -> Tensor[tuple[N, B, int], F, D]: ...
+        self: "Composite[Signal[A], Signal[B]]", x: Like[tuple[N, A, Resized[X]], F, D], /
+    ) -> Tensor[tuple[N, B, X], F, D]: ...
     @overload
     def forward(
         self: "Composite[Signal[A], tuple[B]]", x: Tensor[tuple[N, A, X], F, D], /
@@ -104,6 +102,16 @@ class Composite(Generic[Takes, Gives]):
         ],
         /,
     ) -> Tensor[tuple[*R, B], F, D]: ...
+    @overload
+    def forward(
+        self: "Composite[tuple[A], Several[*tuple[int, ...]]]", x: Tensor[tuple[*R, A], F, D], /
+    ) -> tuple[Tensor[tuple[*R, int], F, D], ...]: ...
+    @overload
+    def forward(
+        self: "Composite[Several[Indices], tuple[B]]",
+        x: tuple[Tensor[tuple[*R], Integer, D], ...],
+        /,
+    ) -> Tensor[tuple[*R, B], Any, D]: ...
     def forward(self, x: Any, /) -> Any:
         """Apply the members."""
         return self._apply(x)

@@ -10,10 +10,34 @@ cross_entropy = _losses.cross_entropy
 try_cross_entropy = twin(_losses.cross_entropy)
 mse_loss = _losses.mse_loss
 try_mse_loss = twin(_losses.mse_loss)
+mae_loss = _losses.mae_loss
+try_mae_loss = twin(_losses.mae_loss)
+huber_loss = _losses.huber_loss
+try_huber_loss = twin(_losses.huber_loss)
+smooth_l1_loss = _losses.smooth_l1_loss
+try_smooth_l1_loss = twin(_losses.smooth_l1_loss)
+rmse_loss = _losses.rmse_loss
+try_rmse_loss = twin(_losses.rmse_loss)
+kl_div = _losses.kl_div
+try_kl_div = twin(_losses.kl_div)
+bce_with_logits = _losses.bce_with_logits
+try_bce_with_logits = twin(_losses.bce_with_logits)
 
 __all__ = [
+    "bce_with_logits",
     "cross_entropy",
+    "huber_loss",
+    "kl_div",
+    "mae_loss",
     "mse_loss",
+    "rmse_loss",
+    "smooth_l1_loss",
+    "try_bce_with_logits",
     "try_cross_entropy",
+    "try_huber_loss",
+    "try_kl_div",
+    "try_mae_loss",
     "try_mse_loss",
+    "try_rmse_loss",
+    "try_smooth_l1_loss",
 ]

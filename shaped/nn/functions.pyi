@@ -5,35 +5,45 @@
 # mypy: ignore-errors
 # pyright: reportOverlappingOverload=false, reportSelfClsParameterName=false
 
-from typing import Literal, overload
-from shaped.dtypes import Integer
+from typing import Any, Literal, overload
+from shaped.dtypes import Floating, Integer
 from shaped.result import Result
 from shaped.tensor.tensor import Tensor
 from shaped.tensor.variables import S, R, A0, F, D
 
-__all__ = ['cross_entropy', 'mse_loss', 'try_cross_entropy', 'try_mse_loss']
+__all__ = ['bce_with_logits', 'cross_entropy', 'huber_loss', 'kl_div', 'mae_loss', 'mse_loss', 'rmse_loss', 'smooth_l1_loss', 'try_bce_with_logits', 'try_cross_entropy', 'try_huber_loss', 'try_kl_div', 'try_mae_loss', 'try_mse_loss', 'try_rmse_loss', 'try_smooth_l1_loss']
 
 @overload
-def cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R], Integer, D], *, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['mean', 'sum'] = 'mean') -> Tensor[tuple[()], F, D]:
-    """-log softmax(logits)[target]. The class axis is the last, and `target` has all the others.
+def cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R], Integer, D], *, weight: Tensor[tuple[A0], F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['mean', 'sum'] = 'mean') -> Tensor[tuple[()], F, D]:
+    """-log softmax(logits)[target]. The class axis is the last, and `weight` lies along it.
 
-    Positions whose target is `ignore_index` count neither in the sum nor in the mean's divisor.
+    An integer `target` has all the other axes. Where it is `ignore_index`, a position counts
+    neither in the sum nor in the mean's divisor. A floating one is soft: it has the logits' shape,
+    and holds each class's probability.
     """
 @overload
-def cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R], Integer, D], *, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['none']) -> Tensor[tuple[*R], F, D]: ...
+def cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R], Integer, D], *, weight: Tensor[tuple[A0], F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['none']) -> Tensor[tuple[*R], F, D]: ...
 @overload
-def cross_entropy(logits: Tensor[tuple[int, ...], F, D], target: Tensor[S, Integer, D], *, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['mean', 'sum'] = 'mean') -> Tensor[tuple[()], F, D]: ...
+def cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R, A0], Floating, D], *, weight: Tensor[tuple[A0], F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['mean', 'sum'] = 'mean') -> Tensor[tuple[()], F, D]: ...
 @overload
-def cross_entropy(logits: Tensor[tuple[int, ...], F, D], target: Tensor[S, Integer, D], *, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['none']) -> Tensor[S, F, D]: ...
+def cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R, A0], Floating, D], *, weight: Tensor[tuple[A0], F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['none']) -> Tensor[tuple[*R], F, D]: ...
 @overload
-def try_cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R], Integer, D], *, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['mean', 'sum'] = 'mean') -> Result[Tensor[tuple[()], F, D]]:
+def cross_entropy(logits: Tensor[tuple[int, ...], F, D], target: Tensor[S, Integer, D], *, weight: Tensor[Any, F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['mean', 'sum'] = 'mean') -> Tensor[tuple[()], F, D]: ...
+@overload
+def cross_entropy(logits: Tensor[tuple[int, ...], F, D], target: Tensor[S, Integer, D], *, weight: Tensor[Any, F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['none']) -> Tensor[S, F, D]: ...
+@overload
+def try_cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R], Integer, D], *, weight: Tensor[tuple[A0], F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['mean', 'sum'] = 'mean') -> Result[Tensor[tuple[()], F, D]]:
     """`cross_entropy`, returning a device failure as an `Err`."""
 @overload
-def try_cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R], Integer, D], *, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['none']) -> Result[Tensor[tuple[*R], F, D]]: ...
+def try_cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R], Integer, D], *, weight: Tensor[tuple[A0], F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['none']) -> Result[Tensor[tuple[*R], F, D]]: ...
 @overload
-def try_cross_entropy(logits: Tensor[tuple[int, ...], F, D], target: Tensor[S, Integer, D], *, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['mean', 'sum'] = 'mean') -> Result[Tensor[tuple[()], F, D]]: ...
+def try_cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R, A0], Floating, D], *, weight: Tensor[tuple[A0], F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['mean', 'sum'] = 'mean') -> Result[Tensor[tuple[()], F, D]]: ...
 @overload
-def try_cross_entropy(logits: Tensor[tuple[int, ...], F, D], target: Tensor[S, Integer, D], *, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['none']) -> Result[Tensor[S, F, D]]: ...
+def try_cross_entropy(logits: Tensor[tuple[*R, A0], F, D], target: Tensor[tuple[*R, A0], Floating, D], *, weight: Tensor[tuple[A0], F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['none']) -> Result[Tensor[tuple[*R], F, D]]: ...
+@overload
+def try_cross_entropy(logits: Tensor[tuple[int, ...], F, D], target: Tensor[S, Integer, D], *, weight: Tensor[Any, F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['mean', 'sum'] = 'mean') -> Result[Tensor[tuple[()], F, D]]: ...
+@overload
+def try_cross_entropy(logits: Tensor[tuple[int, ...], F, D], target: Tensor[S, Integer, D], *, weight: Tensor[Any, F, D] | None = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: Literal['none']) -> Result[Tensor[S, F, D]]: ...
 @overload
 def mse_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, reduction: Literal['mean', 'sum'] = 'mean') -> Tensor[tuple[()], F, D]:
     """(prediction - target)². The two have one shape: neither stretches."""
@@ -44,3 +54,69 @@ def try_mse_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, reduct
     """`mse_loss`, returning a device failure as an `Err`."""
 @overload
 def try_mse_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, reduction: Literal['none']) -> Result[Tensor[S, F, D]]: ...
+@overload
+def mae_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, reduction: Literal['mean', 'sum'] = 'mean') -> Tensor[tuple[()], F, D]:
+    """|prediction - target|, which PyTorch calls `l1_loss`."""
+@overload
+def mae_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, reduction: Literal['none']) -> Tensor[S, F, D]: ...
+@overload
+def try_mae_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, reduction: Literal['mean', 'sum'] = 'mean') -> Result[Tensor[tuple[()], F, D]]:
+    """`mae_loss`, returning a device failure as an `Err`."""
+@overload
+def try_mae_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, reduction: Literal['none']) -> Result[Tensor[S, F, D]]: ...
+@overload
+def huber_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, delta: float = 1.0, reduction: Literal['mean', 'sum'] = 'mean') -> Tensor[tuple[()], F, D]:
+    """Half the squared error up to an error of `delta`, and a line of slope `delta` from there."""
+@overload
+def huber_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, delta: float = 1.0, reduction: Literal['none']) -> Tensor[S, F, D]: ...
+@overload
+def try_huber_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, delta: float = 1.0, reduction: Literal['mean', 'sum'] = 'mean') -> Result[Tensor[tuple[()], F, D]]:
+    """`huber_loss`, returning a device failure as an `Err`."""
+@overload
+def try_huber_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, delta: float = 1.0, reduction: Literal['none']) -> Result[Tensor[S, F, D]]: ...
+@overload
+def smooth_l1_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, beta: float = 1.0, reduction: Literal['mean', 'sum'] = 'mean') -> Tensor[tuple[()], F, D]:
+    """The absolute error, with its kink rounded off over ±`beta`: `huber_loss` / `beta`."""
+@overload
+def smooth_l1_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, beta: float = 1.0, reduction: Literal['none']) -> Tensor[S, F, D]: ...
+@overload
+def try_smooth_l1_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, beta: float = 1.0, reduction: Literal['mean', 'sum'] = 'mean') -> Result[Tensor[tuple[()], F, D]]:
+    """`smooth_l1_loss`, returning a device failure as an `Err`."""
+@overload
+def try_smooth_l1_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, beta: float = 1.0, reduction: Literal['none']) -> Result[Tensor[S, F, D]]: ...
+def rmse_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D]) -> Tensor[tuple[()], F, D]:
+    """The square root of `mse_loss`. Where the two are equal its gradient is 0."""
+def try_rmse_loss(prediction: Tensor[S, F, D], target: Tensor[S, F, D]) -> Result[Tensor[tuple[()], F, D]]:
+    """`rmse_loss`, returning a device failure as an `Err`."""
+@overload
+def kl_div(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, log_target: bool = False, reduction: Literal['mean', 'sum'] = 'mean') -> Tensor[tuple[()], F, D]:
+    """target (log target - prediction), for a `prediction` of log-probabilities.
+
+    "batchmean" divides the sum by the first axis's size, and so gives the divergence of each
+    example. "mean" divides by the number of elements, as in PyTorch.
+    """
+@overload
+def kl_div(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, log_target: bool = False, reduction: Literal['none']) -> Tensor[S, F, D]: ...
+@overload
+def kl_div(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, log_target: bool = False, reduction: Literal['batchmean']) -> Tensor[tuple[()], F, D]: ...
+@overload
+def try_kl_div(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, log_target: bool = False, reduction: Literal['mean', 'sum'] = 'mean') -> Result[Tensor[tuple[()], F, D]]:
+    """`kl_div`, returning a device failure as an `Err`."""
+@overload
+def try_kl_div(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, log_target: bool = False, reduction: Literal['none']) -> Result[Tensor[S, F, D]]: ...
+@overload
+def try_kl_div(prediction: Tensor[S, F, D], target: Tensor[S, F, D], *, log_target: bool = False, reduction: Literal['batchmean']) -> Result[Tensor[tuple[()], F, D]]: ...
+@overload
+def bce_with_logits(logits: Tensor[S, F, D], target: Tensor[S, F, D], *, weight: Tensor[Any, F, D] | None = None, pos_weight: Tensor[Any, F, D] | None = None, reduction: Literal['mean', 'sum'] = 'mean') -> Tensor[tuple[()], F, D]:
+    """The binary cross-entropy of sigmoid(logits), accurate however large they are.
+
+    `weight` scales each loss, and `pos_weight` the part of it that is due to a target of 1. Both
+    stretch to the logits' shape.
+    """
+@overload
+def bce_with_logits(logits: Tensor[S, F, D], target: Tensor[S, F, D], *, weight: Tensor[Any, F, D] | None = None, pos_weight: Tensor[Any, F, D] | None = None, reduction: Literal['none']) -> Tensor[S, F, D]: ...
+@overload
+def try_bce_with_logits(logits: Tensor[S, F, D], target: Tensor[S, F, D], *, weight: Tensor[Any, F, D] | None = None, pos_weight: Tensor[Any, F, D] | None = None, reduction: Literal['mean', 'sum'] = 'mean') -> Result[Tensor[tuple[()], F, D]]:
+    """`bce_with_logits`, returning a device failure as an `Err`."""
+@overload
+def try_bce_with_logits(logits: Tensor[S, F, D], target: Tensor[S, F, D], *, weight: Tensor[Any, F, D] | None = None, pos_weight: Tensor[Any, F, D] | None = None, reduction: Literal['none']) -> Result[Tensor[S, F, D]]: ...

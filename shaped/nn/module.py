@@ -1,5 +1,8 @@
 """`Module`, and the chains that `>>` makes of modules."""
 
+# mypy: disable-error-code="overload-overlap"
+# pyright: reportOverlappingOverload=false
+
 from collections.abc import Callable, Iterable, Iterator
 from typing import (
     TYPE_CHECKING,
@@ -18,10 +21,23 @@ from shaped.dims import Dim
 from shaped.dtypes import Integer
 from shaped.nn import ports
 from shaped.nn.composite import Composite
-from shaped.nn.ports import Batched, Image, Indices, Kept, Port, Ports, Same, Signal, Whole
+from shaped.nn.ports import (
+    Batched,
+    Channels,
+    Image,
+    Indices,
+    Kept,
+    Port,
+    Ports,
+    Same,
+    Signal,
+    Whole,
+)
 from shaped.nn.stateful import Stateful
 from shaped.nn.typevars import A, B, C, D, F, Gives, H, N, R, S, Takes, W, X, Y, Z
 from shaped.result import Result, twin
+from shaped.tensor.observing import active as observers
+from shaped.tensor.observing import observer
 from shaped.tensor.tensor import Tensor
 
 P = ParamSpec("P")
@@ -65,7 +81,10 @@ class _TryForward:
     def __get__(
         self, module: _HasForward[Callable[P, Y]], owner: object = None, /
     ) -> Callable[P, Result[Y]]:
-        return self if module is None else twin(module.forward)
+        if module is None:
+            return self
+        observer().used(module)
+        return twin(module.forward)
 
 
 class Module(Stateful):
@@ -78,6 +97,8 @@ class Module(Stateful):
     @property
     def __call__(self: _HasForward[Forward]) -> Forward:
         """`forward`, with its own signature."""
+        if observers:
+            observer().used(self)
         return self.forward
 
     @property
@@ -96,6 +117,9 @@ class Module(Stateful):
     def _ports(self) -> Ports:
         """What this module takes and gives. Unless it knows better, what `forward` declares."""
         return ports.declared(self.forward)  # type: ignore[attr-defined]
+
+    def _takes(self) -> Port:
+        return self._ports().takes
 
     def _connect(self, given: Port) -> Port:
         """Check what an earlier member of a chain gives, and say what this one gives on."""
@@ -157,6 +181,16 @@ class Layer(Module, Generic[Takes, Gives]):
         @overload
         def __rshift__(
             self: "Layer[tuple[Kept, *R], tuple[Kept, *R2]]", then: "Layer[tuple[C, *R2], Y]", /
+        ) -> "Chain[tuple[C, *R], Y]": ...
+
+        # A layer that takes channels with any axes after them.
+        @overload
+        def __rshift__(
+            self: "Layer[X, tuple[C, *R]]", then: "Layer[Channels[C], Channels[C]]", /
+        ) -> "Chain[X, tuple[C, *R]]": ...
+        @overload
+        def __rshift__(
+            self: "Layer[Channels[C], Channels[C]]", then: "Layer[tuple[C, *R], Y]", /
         ) -> "Chain[tuple[C, *R], Y]": ...
 
         # A plain module that takes any leading axes, as a layer does.
@@ -235,6 +269,10 @@ class Chain(Composite[Takes, Gives], Layer[Takes, Gives]):
             x = member.forward(x)
         return x
 
+    def _takes(self) -> Port:
+        shaping = [member for member in self._members if not isinstance(member, Elementwise)]
+        return first_taken(shaping[:1])
+
     def _connect(self, given: Port) -> Port:
         for member in self._members:
             given = member._connect(given)
@@ -261,3 +299,8 @@ def as_module(op: str, module: object) -> Any:
     if not hasattr(module, "forward"):
         raise TypeError(f"{op}: {type(module).__name__} has no forward method")
     return module
+
+
+def first_taken(modules: Iterable[Module]) -> Port:
+    """The first port that one of the modules is known to take."""
+    return next(filter(None, (module._takes() for module in modules)), ())

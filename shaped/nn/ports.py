@@ -32,6 +32,11 @@ Image: TypeAlias = tuple[C, Spatial, Spatial]
 
 
 @final
+class Channels(Generic[C]):
+    """Both ports of a layer that takes (Batch, C) and any further axes, and gives that shape."""
+
+
+@final
 class Same:
     """Both ports of a module that takes any shape, and gives that shape."""
 
@@ -92,6 +97,14 @@ def signal(channels: int | type[Kept], /) -> Port:
 def image(channels: int | type[Kept], /) -> Port:
     """`Image`, at run time."""
     return channels, Spatial, Spatial
+
+
+def through_channels(given: Port, channels: int, taker: str) -> Port:
+    """What a layer whose ports are `Channels` gives. It raises if it is given other channels."""
+    if not given or isinstance(given[-1], Declared):
+        return given  # Where axis 1 lies is not known.
+    port: Port = channels, *[Spatial] * given.count(Spatial)
+    return Ports(port, port).connect(given, taker)
 
 
 def fits(a: Port, b: Port) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from shaped.nn.parameter import Variable
+from shaped.tensor.observing import active as observers
+from shaped.tensor.observing import observer
 
 V = TypeVar("V", bound=Variable)
 
@@ -41,6 +43,8 @@ class Contents(NamedTuple):
 
 def contents(root: Branch) -> Contents:
     """Every module and variable under `root`, in the order that they were assigned."""
+    if observers:
+        observer().used(root)
     found = Contents({"": root}, {})
     _search(root._children(), "", found, {id(root)})
     return found

@@ -25,6 +25,9 @@ A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
 """Any dims."""
+Q = TypeVar("Q")
+K = TypeVar("K")
+"""The positions of queries, and of keys."""
 H = TypeVar("H", bound=Dim)
 W = TypeVar("W", bound=Dim)
 """Spatial axes that have names, which they keep when they are resized. A `Literal` would not."""

@@ -9,16 +9,20 @@ from shaped.tensor.ops import activations as _activations
 from shaped.tensor.ops import arithmetic as _arithmetic
 from shaped.tensor.ops import asserting as _asserting
 from shaped.tensor.ops import attending as _attending
+from shaped.tensor.ops import choosing as _choosing
+from shaped.tensor.ops import contraction as _contraction
 from shaped.tensor.ops import conversion as _conversion
 from shaped.tensor.ops import convolving as _convolving
 from shaped.tensor.ops import gathering as _gathering
 from shaped.tensor.ops import joining as _joining
 from shaped.tensor.ops import logic as _logic
+from shaped.tensor.ops import masking as _masking
 from shaped.tensor.ops import naming as _naming
 from shaped.tensor.ops import padding as _padding
 from shaped.tensor.ops import pooling as _pooling
 from shaped.tensor.ops import products as _products
 from shaped.tensor.ops import reductions as _reductions
+from shaped.tensor.ops import reordering as _reordering
 from shaped.tensor.ops import rows as _rows
 from shaped.tensor.ops import slicing as _slicing
 from shaped.tensor.ops import tracing as _tracing
@@ -225,6 +229,24 @@ log_softmax = _rows.log_softmax
 try_log_softmax = twin(_rows.log_softmax)
 cumsum = _rows.cumsum
 try_cumsum = twin(_rows.cumsum)
+flip = _reordering.flip
+try_flip = twin(_reordering.flip)
+roll = _reordering.roll
+try_roll = twin(_reordering.roll)
+tril = _masking.tril
+try_tril = twin(_masking.tril)
+triu = _masking.triu
+try_triu = twin(_masking.triu)
+nans_to = _masking.nans_to
+try_nans_to = twin(_masking.nans_to)
+one_hot = _masking.one_hot
+try_one_hot = twin(_masking.one_hot)
+topk = _choosing.topk
+try_topk = twin(_choosing.topk)
+categorical = _choosing.categorical
+try_categorical = twin(_choosing.categorical)
+einsum = _contraction.einsum
+try_einsum = twin(_contraction.einsum)
 conv1d = _convolving.conv1d
 try_conv1d = twin(_convolving.conv1d)
 conv2d = _convolving.conv2d
@@ -287,6 +309,7 @@ __all__ = [
     "backward",
     "broadcast_like",
     "broadcast_to",
+    "categorical",
     "ceil",
     "check",
     "clamp",
@@ -298,12 +321,14 @@ __all__ = [
     "cumsum",
     "detach",
     "div",
+    "einsum",
     "elu",
     "eq",
     "erf",
     "exp",
     "expm1",
     "fast_gelu",
+    "flip",
     "floor",
     "floor_divide",
     "gather",
@@ -342,10 +367,12 @@ __all__ = [
     "mish",
     "mul",
     "named",
+    "nans_to",
     "narrow",
     "ne",
     "neg",
     "numpy",
+    "one_hot",
     "pad",
     "permute",
     "pick",
@@ -358,6 +385,7 @@ __all__ = [
     "remainder",
     "rename",
     "reshape",
+    "roll",
     "round",
     "rsqrt",
     "select",
@@ -386,8 +414,11 @@ __all__ = [
     "thresholded_relu",
     "to",
     "tolist",
+    "topk",
     "trace",
     "transpose",
+    "tril",
+    "triu",
     "try_abs",
     "try_accurate_gelu",
     "try_acos",
@@ -404,6 +435,7 @@ __all__ = [
     "try_backward",
     "try_broadcast_like",
     "try_broadcast_to",
+    "try_categorical",
     "try_ceil",
     "try_check",
     "try_clamp",
@@ -415,12 +447,14 @@ __all__ = [
     "try_cumsum",
     "try_detach",
     "try_div",
+    "try_einsum",
     "try_elu",
     "try_eq",
     "try_erf",
     "try_exp",
     "try_expm1",
     "try_fast_gelu",
+    "try_flip",
     "try_floor",
     "try_floor_divide",
     "try_gather",
@@ -459,10 +493,12 @@ __all__ = [
     "try_mish",
     "try_mul",
     "try_named",
+    "try_nans_to",
     "try_narrow",
     "try_ne",
     "try_neg",
     "try_numpy",
+    "try_one_hot",
     "try_pad",
     "try_permute",
     "try_pick",
@@ -475,6 +511,7 @@ __all__ = [
     "try_remainder",
     "try_rename",
     "try_reshape",
+    "try_roll",
     "try_round",
     "try_rsqrt",
     "try_select",
@@ -503,8 +540,11 @@ __all__ = [
     "try_thresholded_relu",
     "try_to",
     "try_tolist",
+    "try_topk",
     "try_trace",
     "try_transpose",
+    "try_tril",
+    "try_triu",
     "try_unbind",
     "try_unsqueeze",
     "try_upscale2d",

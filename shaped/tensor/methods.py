@@ -9,17 +9,20 @@ from shaped.tensor.ops import activations as _activations
 from shaped.tensor.ops import arithmetic as _arithmetic
 from shaped.tensor.ops import asserting as _asserting
 from shaped.tensor.ops import attending as _attending
+from shaped.tensor.ops import choosing as _choosing
 from shaped.tensor.ops import conversion as _conversion
 from shaped.tensor.ops import convolving as _convolving
 from shaped.tensor.ops import creation as _creation
 from shaped.tensor.ops import gathering as _gathering
 from shaped.tensor.ops import joining as _joining
 from shaped.tensor.ops import logic as _logic
+from shaped.tensor.ops import masking as _masking
 from shaped.tensor.ops import naming as _naming
 from shaped.tensor.ops import padding as _padding
 from shaped.tensor.ops import pooling as _pooling
 from shaped.tensor.ops import products as _products
 from shaped.tensor.ops import reductions as _reductions
+from shaped.tensor.ops import reordering as _reordering
 from shaped.tensor.ops import rows as _rows
 from shaped.tensor.ops import slicing as _slicing
 from shaped.tensor.ops import tracing as _tracing
@@ -266,6 +269,22 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_log_softmax = twin(_rows.log_softmax)
     cumsum = _rows.cumsum
     try_cumsum = twin(_rows.cumsum)
+    flip = _reordering.flip
+    try_flip = twin(_reordering.flip)
+    roll = _reordering.roll
+    try_roll = twin(_reordering.roll)
+    tril = _masking.tril
+    try_tril = twin(_masking.tril)
+    triu = _masking.triu
+    try_triu = twin(_masking.triu)
+    nans_to = _masking.nans_to
+    try_nans_to = twin(_masking.nans_to)
+    one_hot = _masking.one_hot
+    try_one_hot = twin(_masking.one_hot)
+    topk = _choosing.topk
+    try_topk = twin(_choosing.topk)
+    categorical = _choosing.categorical
+    try_categorical = twin(_choosing.categorical)
     conv1d = _convolving.conv1d
     try_conv1d = twin(_convolving.conv1d)
     conv2d = _convolving.conv2d

@@ -1,14 +1,37 @@
 """The losses."""
 
-from tools.signatures.model import NN, Floating, Integer, Op
+from tools.signatures.model import NN, Case, Default, Floating, Integer, Op
 from tools.signatures.notation import UNKNOWN, T, loss_cases
 
+
+def _optional(tensor: str) -> str:
+    return Default(f"{tensor} | None")
+
+
+_CLASS_WEIGHT = _optional(T(["A0"]))
 _LABELLED = [
-    *loss_cases(["*R"], logits=T(["*R", "A0"]), target=T(["*R"], Integer)),
-    *loss_cases("S", logits=T(UNKNOWN), target=T("S", Integer)),
+    *loss_cases(["*R"], logits=T(["*R", "A0"]), target=T(["*R"], Integer), weight=_CLASS_WEIGHT),
+    *loss_cases(
+        ["*R"], logits=T(["*R", "A0"]), target=T(["*R", "A0"], Floating), weight=_CLASS_WEIGHT
+    ),
+    *loss_cases("S", logits=T(UNKNOWN), target=T("S", Integer), weight=_optional(T("Any"))),
+]
+_PAIR = {"prediction": T("S"), "target": T("S")}
+_BINARY = loss_cases(
+    logits=T("S"), target=T("S"), weight=_optional(T("Any")), pos_weight=_optional(T("Any"))
+)
+_KL = [
+    *loss_cases(**_PAIR),
+    Case(T([]), prediction=T("S"), target=T("S"), reduction="Literal['batchmean']"),
 ]
 
 OPS = [
     Op("losses.cross_entropy", _LABELLED, Floating, homes=NN),
-    Op("losses.mse_loss", loss_cases(prediction=T("S"), target=T("S")), Floating, homes=NN),
+    *(
+        Op(f"losses.{name}_loss", loss_cases(**_PAIR), Floating, homes=NN)
+        for name in ("mse", "mae", "huber", "smooth_l1")
+    ),
+    Op("losses.rmse_loss", [Case(T([]), prediction=T("S"), target=T("S"))], Floating, homes=NN),
+    Op("losses.kl_div", _KL, Floating, homes=NN),
+    Op("losses.bce_with_logits", _BINARY, Floating, homes=NN),
 ]

@@ -1,0 +1,157 @@
+"""Multi-head attention, and the cache that lets it decode one position at a time."""
+
+import math
+from typing import Any, Generic, NamedTuple, TypeAlias, cast
+
+from shaped import dims, dtypes
+from shaped.dims import ONE, Shape, describe
+from shaped.dtypes import bool_
+from shaped.errors import ShapeError
+from shaped.nn import init
+from shaped.nn.linear import Linear
+from shaped.nn.module import Module
+from shaped.nn.parameter import Parameter
+from shaped.nn.typevars import D, F, In, K, Q, R
+from shaped.shapes import matching
+from shaped.tensor.cpu import Cpu
+from shaped.tensor.ops.attending import attention
+from shaped.tensor.ops.joining import concat
+from shaped.tensor.ops.logic import logical_not, masked_fill
+from shaped.tensor.ops.noise import probability
+from shaped.tensor.ops.products import linear
+from shaped.tensor.ops.slicing import narrow, unbind
+from shaped.tensor.ops.views import broadcast_to, regrouped, transpose, unsqueeze
+from shaped.tensor.tensor import Tensor
+from shaped.tensor.value import Value, spec_of
+
+Mask: TypeAlias = Tensor[tuple[Q, K]] | Tensor[tuple[*R, Q, K]] | Tensor[tuple[*R, Any, Q, K]]
+"""For all examples, for each, or for each head of each."""
+
+
+class KVCache(NamedTuple):
+    """The projected keys and values of the positions so far: (..., heads, positions, features)."""
+
+    keys: Tensor[tuple[int, ...]]
+    values: Tensor[tuple[int, ...]]
+
+    @property
+    def length(self) -> int:
+        """How many positions it holds."""
+        return int(self.keys.shape[-2])
+
+
+class MultiHeadAttention(Module, Generic[In]):
+    """Projects queries, keys and values, attends in each head, and projects the heads' results.
+
+    Positions are the last axis but one, as with PyTorch's `batch_first`. The parameters have
+    PyTorch's names and layouts, and start as its do.
+    """
+
+    in_proj_weight: Parameter[tuple[int, In]]
+    in_proj_bias: Parameter[tuple[int]] | None
+
+    def __init__(self, dim: In, /, heads: int, dropout: float = 0.0, *, bias: bool = True) -> None:
+        name = "MultiHeadAttention"
+        if not dims.as_size(name, heads) or dims.as_size(name, dim) % heads:
+            raise ShapeError(name, f"{dims.describe_dim(dim)} does not split into {heads} heads")
+        self.heads, self.dropout = heads, probability(name, dropout)
+        self.in_proj_weight = Parameter(Cpu().zeros((int(3 * dim), dim)))
+        self.in_proj_bias = Parameter(Cpu().zeros((int(3 * dim),))) if bias else None
+        self.out_proj = Linear(dim, dim, bias=bias)
+        init.xavier_uniform_(self.in_proj_weight)
+        if self.out_proj.bias is not None:
+            init.zeros_(self.out_proj.bias)
+
+    def forward(
+        self,
+        query: Tensor[tuple[*R, Q, In], F, D],
+        key: Tensor[tuple[*R, K, In], F, D],
+        value: Tensor[tuple[*R, K, In], F, D],
+        *,
+        mask: "Mask[Q, K, *R] | None" = None,
+        key_padding_mask: Tensor[tuple[*R, K], bool_, D] | None = None,
+        causal: bool = False,
+    ) -> Tensor[tuple[*R, Q, In], F, D]:
+        """What each query draws from the values. One that sees no key draws nothing.
+
+        A boolean `mask` is true where a query may see a key, as in `attention`, and any other is
+        added to the scores. `key_padding_mask` is true for the keys that are padding. With
+        `causal`, the queries are the last of the keys, and see none after themselves.
+        """
+        if query is key and key is value:
+            q, k, v = self._project(query, 0, 3)
+        else:
+            (q,), (k, v) = self._project(query, 0, 1), self._remember(key, value)
+        return cast(
+            "Tensor[tuple[*R, Q, In], F, D]", self._attend(q, k, v, mask, key_padding_mask, causal)
+        )
+
+    def extend(
+        self,
+        x: Tensor[tuple[*R, Q, In], F, D],
+        past: KVCache | None = None,
+        *,
+        key_padding_mask: Tensor[tuple[*R, Q], bool_, D] | None = None,
+    ) -> tuple[Tensor[tuple[*R, Q, In], F, D], KVCache]:
+        """Causal self-attention for positions that follow those in `past`, and the cache of both.
+
+        `key_padding_mask` covers the old positions and the new. `past` stays valid.
+        """
+        q, k, v = self._project(x, 0, 3)
+        if past is not None:
+            name = type(dims.resized(k._spec.shape[-2], 2))
+            k, v = concat(past.keys, k, -2, into=name), concat(past.values, v, -2, into=name)
+        y: Any = self._attend(q, k, v, None, key_padding_mask, causal=True)
+        return y, KVCache(k, v)
+
+    def _remember(self, key: Value, value: Value) -> KVCache:
+        if key is value:
+            return KVCache(*self._project(key, 1, 2))
+        return KVCache(*self._project(key, 1, 1), *self._project(value, 2, 1))
+
+    def _project(self, x: Value, first: int, count: int) -> tuple[Any, ...]:
+        """`x` as `count` of queries, keys and values in turn: (..., heads, positions, features)."""
+        shape, dim = spec_of("MultiHeadAttention", x).shape, self.in_proj_weight.shape[1]
+        if len(shape) < 2 or dims.unify(shape[-1], dim) is None:
+            problem = f"takes (..., positions, {dims.describe_dim(dim)}), not {describe(shape)}"
+            raise ShapeError("MultiHeadAttention", problem, shape)
+        parameters: list[Value] = [
+            p for p in (self.in_proj_weight, self.in_proj_bias) if p is not None
+        ]
+        if count < 3:
+            parameters = [narrow(p, 0, first * dim, count * dim) for p in parameters]
+        parts = regrouped(
+            linear(x, *parameters), (*shape[:-1], count, self.heads, dim // self.heads)
+        )
+        return unbind(transpose(parts, -4, -2), -3)
+
+    def _attend(
+        self, q: Value, k: Value, v: Value, mask: Value | None, padding: Value | None, causal: bool
+    ) -> Value:
+        *lead, _, queries, _ = q._spec.shape
+        if (
+            mask is not None
+            and lead
+            and len(spec_of("MultiHeadAttention", mask).shape) == len(lead) + 2
+        ):
+            mask = unsqueeze(mask, -3)
+        if padding is not None:
+            mask = _without_padding(mask, padding, (*q._spec.shape[:-1], k._spec.shape[-2]))
+        dropout = self.dropout if self.is_stochastic else 0.0
+        heads = attention(q, k, v, mask=mask, causal=causal, dropout=dropout)
+        merged = regrouped(transpose(heads, -3, -2), (*lead, queries, self.in_proj_weight.shape[1]))
+        return self.out_proj.forward(cast("Any", merged))
+
+
+def _without_padding(mask: Value | None, padding: Value, scores: Shape) -> Value:
+    """A mask for `scores` that also hides the keys that are padding."""
+    name, lead = "MultiHeadAttention: key_padding_mask", scores[:-3]
+    dtypes.require(name, spec_of(name, padding).dtype, bool_)
+    matching.same(name, padding._spec.shape, (*lead, scores[-1]))
+    padding = regrouped(padding, (*lead, ONE, ONE, scores[-1]))
+    if mask is None:
+        return logical_not(padding)
+    matching.stretch("MultiHeadAttention: mask", spec_of(name, mask).shape, scores)
+    hidden = False if mask._spec.dtype is bool_ else -math.inf
+    aligned = regrouped(mask, (*[ONE] * (len(scores) - len(mask._spec.shape)), *mask._spec.shape))
+    return masked_fill(broadcast_to(aligned, scores), padding, hidden)

@@ -1,0 +1,56 @@
+"""Layers that only add a learned bias. It starts at 0."""
+
+from typing import cast
+
+from shaped.dims import ONE, as_size
+from shaped.nn.module import Layer
+from shaped.nn.parameter import Parameter
+from shaped.nn.ports import Image, Ports, image
+from shaped.nn.typevars import D, F, In, R, X, Y
+from shaped.shapes.matching import stretch
+from shaped.tensor.cpu import Cpu
+from shaped.tensor.ops.arithmetic import add
+from shaped.tensor.ops.views import regrouped
+from shaped.tensor.tensor import Tensor
+from shaped.tensor.value import Value, spec_of
+
+
+class Bias1d(Layer[tuple[In], tuple[In]]):
+    """x + bias, along the last axis."""
+
+    bias: Parameter[tuple[In]]
+
+    def __init__(self, dim: In, /) -> None:
+        as_size("Bias1d", dim)
+        self.bias = Parameter(Cpu().zeros((dim,)))
+
+    def forward(self, x: Tensor[tuple[*R, In], F, D], /) -> Tensor[tuple[*R, In], F, D]:
+        """(..., In) to (..., In)."""
+        return cast("Tensor[tuple[*R, In], F, D]", _biased("Bias1d", x, self.bias))
+
+    def _ports(self) -> Ports:
+        return Ports(self.bias.shape, self.bias.shape)
+
+
+class Bias2d(Layer[Image[In], Image[In]]):
+    """x + bias, along the channels of an image."""
+
+    bias: Parameter[tuple[In]]
+
+    def __init__(self, channels: In, /) -> None:
+        as_size("Bias2d", channels)
+        self.bias = Parameter(Cpu().zeros((channels,)))
+
+    def forward(self, x: Tensor[tuple[*R, In, X, Y], F, D], /) -> Tensor[tuple[*R, In, X, Y], F, D]:
+        """(..., In, Height, Width) to the same."""
+        bias = regrouped(self.bias, (*self.bias.shape, ONE, ONE))
+        return cast("Tensor[tuple[*R, In, X, Y], F, D]", _biased("Bias2d", x, bias))
+
+    def _ports(self) -> Ports:
+        return Ports(image(*self.bias.shape), image(*self.bias.shape))
+
+
+def _biased(name: str, x: Value, bias: Value) -> Value:
+    """x + bias, where only the bias may stretch."""
+    stretch(name, bias._spec.shape, spec_of(name, x).shape)
+    return add(x, bias)

@@ -1,0 +1,239 @@
+"""Modules that wire others together. A member's path is its index, as in a chain."""
+
+# mypy: disable-error-code="overload-overlap"
+# pyright: reportOverlappingOverload=false
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
+
+from shaped.dims import as_size
+from shaped.errors import ShapeError
+from shaped.nn import ports
+from shaped.nn.composite import Composite
+from shaped.nn.module import Chain, Layer, Maps, Module, Plain, as_module, first_taken
+from shaped.nn.ports import Indices, Port, Several, Whole
+from shaped.nn.typevars import A, B, C, Gives, Takes, X, Y, Z
+from shaped.shapes import matching
+from shaped.tensor.ops import arithmetic
+from shaped.tensor.value import Value, spec_of
+
+
+class _Wiring(Composite[Takes, Gives], Layer[Takes, Gives]):
+    """Holds members, and merges their results."""
+
+    _multiplies = False
+
+    def _hold(self, *members: object) -> None:
+        self._members = [as_module(type(self).__name__, member) for member in members]
+        self._connect(())
+
+    def _children(self) -> Iterable[tuple[object, object]]:
+        return enumerate(self._members)
+
+    def _takes(self) -> Port:
+        return first_taken(self._members)
+
+    def __getitem__(self, index: int, /) -> Module:
+        return self._members[index]  # type: ignore[no-any-return]
+
+    def _merge(self, a: Value, b: Value) -> Value:
+        """Neither stretches: a branch that has lost an axis is a mistake."""
+        name = type(self).__name__
+        first, second = spec_of(name, a), spec_of(name, b)
+        if first is not second:
+            matching.same(name, first.shape, second.shape)
+        return arithmetic.mul(a, b) if self._multiplies else arithmetic.add(a, b)
+
+    def _merge_ports(self, a: Port, b: Port) -> Port:
+        if not ports.fits(a, b):
+            problem = f"its branches give {ports.describe(a)} and {ports.describe(b)}"
+            raise ShapeError(type(self).__name__, problem)
+        return a or b
+
+
+class _Skip(_Wiring[Takes, Takes]):
+    def _apply(self, x: Value) -> Value:
+        return self._merge(x, self._members[0].forward(x))
+
+    def _connect(self, given: Port) -> Port:
+        return _looped(self._members[0], given, type(self).__name__)
+
+
+class Residual(_Skip[Takes]):
+    """x + body(x)."""
+
+    @overload
+    def __init__(self, body: Layer[Takes, Takes], /) -> None: ...
+    @overload
+    def __init__(self: "Residual[Whole[X]]", body: Plain[X, X], /) -> None: ...
+    def __init__(self, body: object, /) -> None:
+        self._hold(body)
+
+
+class ResidualMul(_Skip[Takes]):
+    """x * body(x)."""
+
+    _multiplies = True
+
+    @overload
+    def __init__(self, body: Layer[Takes, Takes], /) -> None: ...
+    @overload
+    def __init__(self: "ResidualMul[Whole[X]]", body: Plain[X, X], /) -> None: ...
+    def __init__(self, body: object, /) -> None:
+        self._hold(body)
+
+
+class _Branches(_Wiring[Takes, Gives]):
+    def _apply(self, x: Value) -> Value:
+        a, b = self._members
+        return self._merge(a.forward(x), b.forward(x))
+
+    def _connect(self, given: Port) -> Port:
+        return self._merge_ports(*_fanned_out(self._members, given))
+
+
+class GeneralizedAdd(_Branches[Takes, Gives]):
+    """a(x) + b(x), as in a residual block that changes its width."""
+
+    @overload
+    def __init__(self, a: Layer[Takes, Gives], b: Layer[Takes, Gives], /) -> None: ...
+    @overload
+    def __init__(
+        self: "GeneralizedAdd[Whole[X], Whole[Y]]", a: Plain[X, Y], b: Maps[X, Y], /
+    ) -> None: ...
+    def __init__(self, a: object, b: object, /) -> None:
+        self._hold(a, b)
+
+
+class GeneralizedMul(_Branches[Takes, Gives]):
+    """a(x) * b(x), as in a gated linear unit."""
+
+    _multiplies = True
+
+    @overload
+    def __init__(self, a: Layer[Takes, Gives], b: Layer[Takes, Gives], /) -> None: ...
+    @overload
+    def __init__(
+        self: "GeneralizedMul[Whole[X], Whole[Y]]", a: Plain[X, Y], b: Maps[X, Y], /
+    ) -> None: ...
+    def __init__(self, a: object, b: object, /) -> None:
+        self._hold(a, b)
+
+
+class SplitInto(_Wiring[Takes, Gives]):
+    """The tuple of each head's result for one input."""
+
+    @overload
+    def __init__(
+        self: "SplitInto[X, Several[A, B]]", a: Layer[X, tuple[A]], b: Layer[X, tuple[B]], /
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "SplitInto[X, Several[A, B, C]]",
+        a: Layer[X, tuple[A]],
+        b: Layer[X, tuple[B]],
+        c: Layer[X, tuple[C]],
+        /,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "SplitInto[Whole[X], Whole[tuple[Y, Z]]]", a: Plain[X, Y], b: Maps[X, Z], /
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "SplitInto[tuple[A], Several[*tuple[int, ...]]]",
+        a: Layer[tuple[A], Any],
+        b: Layer[tuple[A], Any],
+        c: Layer[tuple[A], Any],
+        d: Layer[tuple[A], Any],
+        /,
+        *more: Layer[tuple[A], Any],
+    ) -> None: ...
+    def __init__(self, *heads: object) -> None:
+        self._hold(*heads)
+
+    def _apply(self, x: Value) -> tuple[Value, ...]:
+        return tuple(head.forward(x) for head in self._members)
+
+    def _connect(self, given: Port) -> Port:
+        _fanned_out(self._members, given)
+        return ()
+
+
+class AddInto(_Wiring[Takes, Gives]):
+    """The sum of each member's result for its own input, of a tuple of inputs."""
+
+    @overload
+    def __init__(
+        self: "AddInto[Several[A, B], Y]", a: Layer[tuple[A], Y], b: Layer[tuple[B], Y], /
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "AddInto[Several[A, B, C], Y]",
+        a: Layer[tuple[A], Y],
+        b: Layer[tuple[B], Y],
+        c: Layer[tuple[C], Y],
+        /,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "AddInto[Several[Indices], Y]", a: Layer[Indices, Y], /, *more: Layer[Indices, Y]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "AddInto[Whole[tuple[X, Z]], Whole[Y]]", a: Plain[X, Y], b: Plain[Z, Y], /
+    ) -> None: ...
+    def __init__(self, *members: object) -> None:
+        if not members:
+            raise TypeError("AddInto: needs at least one module")
+        self._hold(*members)
+
+    def _apply(self, inputs: tuple[Value, ...]) -> Value:
+        if not isinstance(inputs, tuple | list) or len(inputs) != len(self._members):
+            raise TypeError(f"AddInto: takes a tuple of {len(self._members)} inputs")
+        results: Iterable[Value] = (
+            member.forward(x) for member, x in zip(self._members, inputs, strict=True)
+        )
+        return functools.reduce(self._merge, results)
+
+    def _takes(self) -> Port:
+        return ()
+
+    def _connect(self, given: Port) -> Port:
+        return functools.reduce(
+            self._merge_ports, [member._connect(()) for member in self._members]
+        )
+
+
+class Repeated(Chain[Takes, Takes]):
+    """`count` blocks in a row, each with parameters of its own: `Repeated(lambda: Block(), 6)`."""
+
+    @overload
+    def __init__(self, make: Callable[[], Layer[Takes, Takes]], count: int, /) -> None: ...
+    @overload
+    def __init__(
+        self: "Repeated[Whole[X]]", make: Callable[[], Plain[X, X]], count: int, /
+    ) -> None: ...
+    def __init__(self, make: Callable[[], object], count: int, /) -> None:
+        if isinstance(make, Module):
+            raise TypeError(
+                "Repeated: takes a function that makes a block, such as lambda: Block()"
+            )
+        self._members = [as_module("Repeated", make()) for _ in range(as_size("Repeated", count))]
+        self._connect(())
+
+
+def _looped(body: Module, given: Port, name: str) -> Port:
+    """What a module gives, which must be what it takes."""
+    takes, gives = given or body._takes(), body._connect(given)
+    if not ports.fits(takes, gives):
+        problem = f"its body turns {ports.describe(takes)} into {ports.describe(gives)}"
+        raise ShapeError(name, f"{problem}. For a branch that does so, use GeneralizedAdd.")
+    return gives
+
+
+def _fanned_out(members: Sequence[Module], given: Port) -> list[Port]:
+    """What each module gives, when all are given one input."""
+    shared = given or first_taken(members)
+    return [member._connect(shared) for member in members]

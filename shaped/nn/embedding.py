@@ -1,0 +1,49 @@
+"""A table of vectors, looked up by index."""
+
+from typing import Any, Generic, cast
+
+from shaped.dims import as_size
+from shaped.dtypes import Integer, i64
+from shaped.errors import ShapeError
+from shaped.nn.module import Layer
+from shaped.nn.parameter import Parameter
+from shaped.nn.ports import Declared, Indices, Port, describe
+from shaped.nn.typevars import D, In, Out, R
+from shaped.shapes.axes import position
+from shaped.tensor.cpu import Cpu
+from shaped.tensor.ops.conversion import astype
+from shaped.tensor.ops.gathering import take
+from shaped.tensor.ops.logic import eq, masked_fill, where
+from shaped.tensor.ops.tracing import detach
+from shaped.tensor.ops.views import unsqueeze
+from shaped.tensor.tensor import Tensor
+
+
+class Embedding(Layer[Indices, tuple[Out]], Generic[In, Out]):
+    """Row `i` of `weight` for each index `i`. The rows start standard normal, as in PyTorch.
+
+    The row at `padding_idx` starts at zero, and gets no gradient.
+    """
+
+    weight: Parameter[tuple[In, Out]]
+
+    def __init__(self, count: In, dim: Out, /, padding_idx: int | None = None) -> None:
+        shape = as_size("Embedding", count), as_size("Embedding", dim)
+        table: Any = Cpu().normal(shape)
+        if padding_idx is not None:
+            padding_idx = position("Embedding", shape, 0, padding_idx)
+            table = masked_fill(table, unsqueeze(eq(Cpu().arange(count), padding_idx), -1), 0)
+        self.weight, self.padding_idx = Parameter(table), padding_idx
+
+    def forward(self, ids: Tensor[tuple[*R], Integer, D], /) -> Tensor[tuple[*R, Out], Any, D]:
+        """(...) to (..., Out), in the dtype of `weight`. An index outside the table is an error."""
+        rows = take(self.weight, 0, ids)
+        if self.padding_idx is not None:
+            is_padding = eq(astype(ids, i64), self.padding_idx)
+            rows = where(unsqueeze(is_padding, -1), detach(rows), rows)
+        return cast("Tensor[tuple[*R, Out], Any, D]", rows)
+
+    def _connect(self, given: Port) -> Port:
+        if given and not isinstance(given[-1], Declared):
+            raise ShapeError(">>", f"Embedding takes indices, and is given {describe(given)}")
+        return self.weight.shape[1:]

@@ -1,0 +1,186 @@
+"""Normalisation layers. Weights start at 1, and biases at 0."""
+
+import math
+from typing import Any, Generic, cast, overload
+
+from shaped import dims
+from shaped.dims import describe
+from shaped.dtypes import f64, i64
+from shaped.errors import ShapeError
+from shaped.nn import ports
+from shaped.nn.module import Layer
+from shaped.nn.parameter import Buffer, Parameter
+from shaped.nn.ports import Channels, Image, Port, Ports
+from shaped.nn.stateful import Stateful
+from shaped.nn.typevars import D, F, In, N, R, X, Y
+from shaped.tensor.cpu import Cpu
+from shaped.tensor.ops import norms
+from shaped.tensor.tensor import Tensor
+from shaped.tensor.value import Value, spec_of
+
+
+class _Norm(Stateful, Generic[In]):
+    """The parameters that all norms have."""
+
+    weight: Parameter[tuple[In]] | None
+    bias: Parameter[tuple[In]] | None
+
+    def __init__(self, dim: In, weight: bool, bias: bool) -> None:
+        self._dim = dims.as_size(type(self).__name__, dim)
+        self.weight = Parameter(Cpu().ones((dim,))) if weight else None
+        self.bias = Parameter(Cpu().zeros((dim,))) if weight and bias else None
+
+    def _affine(self) -> tuple[Value, ...]:
+        weight, bias = self.weight, self.bias
+        return () if weight is None else (weight,) if bias is None else (weight, bias)
+
+    def _checked(self, eps: float) -> float:
+        if not 0 <= eps < math.inf:
+            raise ValueError(f"{type(self).__name__}: eps cannot be {eps}")
+        return float(eps)
+
+
+class LayerNorm(_Norm[In], Layer[tuple[In], tuple[In]]):
+    """(x - mean) / √(variance + eps) * weight + bias, over the last axis."""
+
+    def __init__(
+        self, dim: In, /, eps: float = 1e-5, *, elementwise_affine: bool = True, bias: bool = True
+    ) -> None:
+        super().__init__(dim, elementwise_affine, bias)
+        self.eps = self._checked(eps)
+
+    def forward(self, x: Tensor[tuple[*R, In], F, D], /) -> Tensor[tuple[*R, In], F, D]:
+        """(..., In) to (..., In)."""
+        y = norms.layer_norm(x, self._dim, self._affine(), self.eps)
+        return cast("Tensor[tuple[*R, In], F, D]", y)
+
+    def _ports(self) -> Ports:
+        return Ports((self._dim,), (self._dim,))
+
+
+class RMSNorm(_Norm[In], Layer[tuple[In], tuple[In]]):
+    """x / √(mean(x²) + eps) * weight, over the last axis.
+
+    With no `eps`, it is the machine epsilon of the type that `x` is computed in.
+    """
+
+    def __init__(
+        self, dim: In, /, eps: float | None = None, *, elementwise_affine: bool = True
+    ) -> None:
+        super().__init__(dim, elementwise_affine, bias=False)
+        self.eps = None if eps is None else self._checked(eps)
+
+    def forward(self, x: Tensor[tuple[*R, In], F, D], /) -> Tensor[tuple[*R, In], F, D]:
+        """(..., In) to (..., In)."""
+        eps = self.eps
+        if eps is None:
+            eps = 2.0**-52 if spec_of("RMSNorm", x).dtype is f64 else 2.0**-23
+        return cast(
+            "Tensor[tuple[*R, In], F, D]", norms.rms_norm(x, self._dim, self._affine(), eps)
+        )
+
+    def _ports(self) -> Ports:
+        return Ports((self._dim,), (self._dim,))
+
+
+class GroupNorm(_Norm[In], Layer[Channels[In], Channels[In]]):
+    """Standardizes each of an example's `groups` of channels, then scales each channel."""
+
+    def __init__(
+        self, groups: int, channels: In, /, eps: float = 1e-5, *, affine: bool = True
+    ) -> None:
+        super().__init__(channels, affine, bias=True)
+        if not dims.as_size("GroupNorm", groups) or channels % groups:
+            problem = f"{dims.describe_dim(channels)} channels do not split into {groups} groups"
+            raise ShapeError("GroupNorm", problem)
+        self.groups, self.eps = int(groups), self._checked(eps)
+
+    def forward(self, x: Tensor[tuple[N, In, *R], F, D], /) -> Tensor[tuple[N, In, *R], F, D]:
+        """(Batch, In, ...) to the same."""
+        y = norms.group_norm(x, self._dim, self.groups, self._affine(), self.eps)
+        return cast("Tensor[tuple[N, In, *R], F, D]", y)
+
+    def _connect(self, given: Port) -> Port:
+        return ports.through_channels(given, self._dim, "GroupNorm")
+
+
+class _BatchNorm(_Norm[In]):
+    """Batch normalisation at any rank."""
+
+    running_mean: Buffer[tuple[In]]
+    running_var: Buffer[tuple[In]]
+    num_batches_tracked: Buffer[tuple[()]]
+
+    def __init__(
+        self,
+        channels: In,
+        /,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        *,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        super().__init__(channels, affine, bias=True)
+        if momentum is not None and not 0 <= momentum <= 1:
+            raise ValueError(f"{type(self).__name__}: momentum lies in [0, 1], not at {momentum}")
+        self.eps, self.momentum = self._checked(eps), None if momentum is None else float(momentum)
+        self._tracks = track_running_stats
+        if track_running_stats:
+            self.running_mean = Buffer(Cpu().zeros((channels,)))
+            self.running_var = Buffer(Cpu().ones((channels,)))
+            self.num_batches_tracked = Buffer(Cpu().zeros((), i64))
+
+    def _normalize(self, x: Value, ranks: tuple[int, ...], layout: str) -> Any:
+        name = type(self).__name__
+        shape = spec_of(name, x).shape
+        if len(shape) not in ranks:
+            raise ShapeError(name, f"takes {layout}, not {describe(shape)}", shape)
+        if not self._tracks:
+            return norms.batch_norm(x, self._dim, self._affine(), self.eps)
+        seen = norms.Statistics(self.running_mean, self.running_var, self.num_batches_tracked)
+        if not self.is_stochastic or self.running_mean._frozen:
+            return norms.fixed_batch_norm(x, seen.mean, seen.variance, self._affine(), self.eps)
+        y, mean, variance = norms.tracking_batch_norm(
+            x, self._affine(), self.eps, seen, self.momentum
+        )
+        batches = self.num_batches_tracked + 1  # The last step that can fail.
+        self.running_mean.assign(cast("Tensor[tuple[In]]", mean))
+        self.running_var.assign(cast("Tensor[tuple[In]]", variance))
+        self.num_batches_tracked.assign(batches)
+        return y
+
+
+class BatchNorm1d(_BatchNorm[In], Layer[Channels[In], Channels[In]]):
+    """Batch normalisation of (Batch, In) or (Batch, In, Length). See `BatchNorm2d`."""
+
+    @overload
+    def forward(self, x: Tensor[tuple[N, In], F, D], /) -> Tensor[tuple[N, In], F, D]: ...
+    @overload
+    def forward(self, x: Tensor[tuple[N, In, X], F, D], /) -> Tensor[tuple[N, In, X], F, D]: ...
+    def forward(self, x: Value, /) -> Any:
+        """Normalize each channel."""
+        return self._normalize(x, (2, 3), "(Batch, Channels) or (Batch, Channels, Length)")
+
+    def _connect(self, given: Port) -> Port:
+        if given[-2:] == (ports.Spatial, ports.Spatial):
+            raise ShapeError(">>", "BatchNorm1d is given an image. Use BatchNorm2d.")
+        return ports.through_channels(given, self._dim, "BatchNorm1d")
+
+
+class BatchNorm2d(_BatchNorm[In], Layer[Image[In], Image[In]]):
+    """Standardizes each channel, by the batch's statistics in training, and else by running ones.
+
+    The running statistics move by `momentum` towards each training batch's, or with None, are
+    their plain average. A frozen module leaves them as they are, and uses them in training too.
+    """
+
+    def forward(self, x: Tensor[tuple[N, In, X, Y], F, D], /) -> Tensor[tuple[N, In, X, Y], F, D]:
+        """(Batch, In, Height, Width) to the same."""
+        y: Tensor[tuple[N, In, X, Y], F, D] = self._normalize(
+            x, (4,), "(Batch, Channels, Height, Width)"
+        )
+        return y
+
+    def _ports(self) -> Ports:
+        return Ports(ports.image(self._dim), ports.image(self._dim))

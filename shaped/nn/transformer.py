@@ -1,0 +1,300 @@
+"""The transformer's encoder and decoder, with PyTorch's parameter names. Inputs are batch-first."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar, cast
+
+from shaped.dims import as_size
+from shaped.dtypes import bool_
+from shaped.errors import ShapeError
+from shaped.nn.activation_names import build_activation
+from shaped.nn.attention import KVCache, Mask, MultiHeadAttention
+from shaped.nn.dropout import Dropout
+from shaped.nn.linear import Linear
+from shaped.nn.module import Elementwise, Layer, Module, as_module
+from shaped.nn.norms import LayerNorm, RMSNorm
+from shaped.nn.ports import Ports
+from shaped.nn.stateful import Stateful
+from shaped.nn.typevars import D, F, In, K, Q, R
+from shaped.tensor.tensor import Tensor
+
+Block = TypeVar("Block", bound="_Block[Any]")
+Cache = TypeVar("Cache")
+
+
+class _Block(Stateful, Generic[In]):
+    """Self-attention and a feed-forward network, each inside a residual connection with a norm."""
+
+    _attends_to_memory = False
+
+    def __init__(
+        self,
+        dim: In,
+        /,
+        heads: int,
+        feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Elementwise = "relu",
+        layer_norm_eps: float = 1e-5,
+        *,
+        norm_first: bool = False,
+        bias: bool = True,
+    ) -> None:
+        self.norm_first = norm_first
+        self.self_attn = MultiHeadAttention(dim, heads, dropout, bias=bias)
+        if self._attends_to_memory:
+            self.multihead_attn = MultiHeadAttention(dim, heads, dropout, bias=bias)
+        self.linear1: Linear[In, int] = Linear(dim, feedforward, bias=bias)
+        self.activation: Elementwise = (
+            build_activation(activation)
+            if isinstance(activation, str)
+            else as_module(type(self).__name__, activation)
+        )
+        self.linear2: Linear[int, In] = Linear(feedforward, dim, bias=bias)
+        self.norm1 = LayerNorm(dim, layer_norm_eps, bias=bias)
+        self.norm2 = LayerNorm(dim, layer_norm_eps, bias=bias)
+        if self._attends_to_memory:
+            self.norm3 = LayerNorm(dim, layer_norm_eps, bias=bias)
+        self.dropout = Dropout(dropout)
+
+    def _enter(self, norm: LayerNorm[In], x: Any) -> Any:
+        """What a branch is given."""
+        return norm.forward(x) if self.norm_first else x
+
+    def _leave(self, norm: LayerNorm[In], x: Any, branch: Any) -> Any:
+        """`x`, with a branch's result added."""
+        x = x + self.dropout.forward(branch)
+        return x if self.norm_first else norm.forward(x)
+
+    def _feed_forward(self, norm: LayerNorm[In], x: Any) -> Any:
+        hidden = self.activation.forward(self.linear1.forward(self._enter(norm, x)))
+        return self._leave(norm, x, self.linear2.forward(self.dropout.forward(hidden)))
+
+    def _attend(self, x: Any, mask: Any, padding: Any, causal: bool) -> Any:
+        h = self._enter(self.norm1, x)
+        h = self.self_attn.forward(h, h, h, mask=mask, key_padding_mask=padding, causal=causal)
+        return self._leave(self.norm1, x, h)
+
+    def _attend_after(self, x: Any, past: KVCache | None, padding: Any) -> tuple[Any, KVCache]:
+        h, cache = self.self_attn.extend(self._enter(self.norm1, x), past, key_padding_mask=padding)
+        return self._leave(self.norm1, x, h), cache
+
+
+class TransformerEncoderLayer(_Block[In], Layer[tuple[In], tuple[In]]):
+    """Self-attention, then a feed-forward network. With `causal`, it is a block of a GPT."""
+
+    def forward(
+        self,
+        x: Tensor[tuple[*R, Q, In], F, D],
+        /,
+        *,
+        mask: "Mask[Q, Q, *R] | None" = None,
+        key_padding_mask: Tensor[tuple[*R, Q], bool_, D] | None = None,
+        causal: bool = False,
+    ) -> Tensor[tuple[*R, Q, In], F, D]:
+        """(..., positions, In) to the same. The masks are `MultiHeadAttention`'s."""
+        x = self._attend(x, mask, key_padding_mask, causal)
+        return cast("Tensor[tuple[*R, Q, In], F, D]", self._feed_forward(self.norm2, x))
+
+    def extend(
+        self,
+        x: Tensor[tuple[*R, Q, In], F, D],
+        past: KVCache | None = None,
+        *,
+        key_padding_mask: Tensor[tuple[*R, Q], bool_, D] | None = None,
+    ) -> tuple[Tensor[tuple[*R, Q, In], F, D], KVCache]:
+        """The causal `forward` of positions that follow those in `past`, and the cache of both."""
+        x, cache = self._attend_after(x, past, key_padding_mask)
+        return self._feed_forward(self.norm2, x), cache
+
+    def _ports(self) -> Ports:
+        return self.norm1._ports()
+
+
+class DecoderCache(NamedTuple):
+    """What a decoder layer keeps of the positions so far, and of the memory."""
+
+    own: KVCache
+    memory: KVCache
+
+
+class TransformerDecoderLayer(_Block[In], Module):
+    """Self-attention, attention to an encoder's `memory`, then a feed-forward network."""
+
+    _attends_to_memory = True
+
+    def forward(
+        self,
+        x: Tensor[tuple[*R, Q, In], F, D],
+        memory: Tensor[tuple[*R, K, In], F, D],
+        *,
+        mask: "Mask[Q, Q, *R] | None" = None,
+        key_padding_mask: Tensor[tuple[*R, Q], bool_, D] | None = None,
+        causal: bool = False,
+        memory_mask: "Mask[Q, K, *R] | None" = None,
+        memory_key_padding_mask: Tensor[tuple[*R, K], bool_, D] | None = None,
+    ) -> Tensor[tuple[*R, Q, In], F, D]:
+        """(..., positions, In) to the same. The masks are `MultiHeadAttention`'s."""
+        x = self._attend(x, mask, key_padding_mask, causal)
+        remembered = self.multihead_attn._remember(memory, memory)
+        return cast(
+            "Tensor[tuple[*R, Q, In], F, D]",
+            self._consult(x, remembered, memory_mask, memory_key_padding_mask),
+        )
+
+    def extend(
+        self,
+        x: Tensor[tuple[*R, Q, In], F, D],
+        memory: Tensor[tuple[*R, K, In], F, D],
+        past: DecoderCache | None = None,
+        *,
+        key_padding_mask: Tensor[tuple[*R, Q], bool_, D] | None = None,
+        memory_key_padding_mask: Tensor[tuple[*R, K], bool_, D] | None = None,
+    ) -> tuple[Tensor[tuple[*R, Q, In], F, D], DecoderCache]:
+        """The causal `forward` of positions that follow those in `past`, and the cache of both.
+
+        `memory` is projected once, when there is no `past`.
+        """
+        x, own = self._attend_after(x, past.own if past else None, key_padding_mask)
+        remembered = past.memory if past else self.multihead_attn._remember(memory, memory)
+        y = self._consult(x, remembered, None, memory_key_padding_mask)
+        return y, DecoderCache(own, remembered)
+
+    def _consult(self, x: Any, memory: KVCache, mask: Any, padding: Any) -> Any:
+        (q,) = self.multihead_attn._project(self._enter(self.norm2, x), 0, 1)
+        h = self.multihead_attn._attend(q, *memory, mask, padding, causal=False)
+        return self._feed_forward(self.norm3, self._leave(self.norm2, x, h))
+
+
+class _Stack(Stateful, Generic[In, Block]):
+    """Copies of a layer, and a last norm."""
+
+    def __init__(
+        self, layer: Block, num_layers: int, norm: LayerNorm[In] | RMSNorm[In] | None
+    ) -> None:
+        name = type(self).__name__
+        if not as_size(name, num_layers):
+            raise ShapeError(name, "needs at least one layer")
+        self.layers: list[Block] = [
+            copy.deepcopy(as_module(name, layer)) for _ in range(num_layers)
+        ]
+        self.norm = norm
+        if norm is not None:
+            norm._connect(layer.norm1._ports().gives)
+
+    def _finish(self, x: Any) -> Any:
+        return x if self.norm is None else self.norm.forward(x)
+
+    def _extend(
+        self,
+        step: Callable[[Block, Any, Cache | None], tuple[Any, Cache]],
+        x: Any,
+        past: Sequence[Cache] | None,
+    ) -> tuple[Any, list[Cache]]:
+        if past is not None and len(past) != len(self.layers):
+            problem = f"needs a cache for each of {len(self.layers)} layers, not {len(past)}"
+            raise ShapeError("extend", problem)
+        caches = []
+        for i, layer in enumerate(self.layers):
+            x, cache = step(layer, x, None if past is None else past[i])
+            caches.append(cache)
+        return self._finish(x), caches
+
+
+class TransformerEncoder(_Stack[In, TransformerEncoderLayer[In]], Layer[tuple[In], tuple[In]]):
+    """`num_layers` copies of a layer, which start alike, as in PyTorch, and then any `norm`."""
+
+    def __init__(
+        self,
+        layer: TransformerEncoderLayer[In],
+        /,
+        num_layers: int,
+        norm: LayerNorm[In] | RMSNorm[In] | None = None,
+    ) -> None:
+        super().__init__(layer, num_layers, norm)
+
+    def forward(
+        self,
+        x: Tensor[tuple[*R, Q, In], F, D],
+        /,
+        *,
+        mask: "Mask[Q, Q, *R] | None" = None,
+        key_padding_mask: Tensor[tuple[*R, Q], bool_, D] | None = None,
+        causal: bool = False,
+    ) -> Tensor[tuple[*R, Q, In], F, D]:
+        """(..., positions, In) to the same. The masks are `MultiHeadAttention`'s."""
+        for layer in self.layers:
+            x = layer.forward(x, mask=mask, key_padding_mask=key_padding_mask, causal=causal)
+        return cast("Tensor[tuple[*R, Q, In], F, D]", self._finish(x))
+
+    def extend(
+        self,
+        x: Tensor[tuple[*R, Q, In], F, D],
+        past: Sequence[KVCache] | None = None,
+        *,
+        key_padding_mask: Tensor[tuple[*R, Q], bool_, D] | None = None,
+    ) -> tuple[Tensor[tuple[*R, Q, In], F, D], list[KVCache]]:
+        """The causal `forward` of positions that follow those in `past`, and each layer's cache."""
+        return self._extend(
+            lambda layer, h, cache: layer.extend(h, cache, key_padding_mask=key_padding_mask),
+            x,
+            past,
+        )
+
+    def _ports(self) -> Ports:
+        return self.layers[0]._ports()
+
+
+class TransformerDecoder(_Stack[In, TransformerDecoderLayer[In]], Module):
+    """`num_layers` copies of a layer, which start alike, as in PyTorch, and then any `norm`."""
+
+    def __init__(
+        self,
+        layer: TransformerDecoderLayer[In],
+        /,
+        num_layers: int,
+        norm: LayerNorm[In] | RMSNorm[In] | None = None,
+    ) -> None:
+        super().__init__(layer, num_layers, norm)
+
+    def forward(
+        self,
+        x: Tensor[tuple[*R, Q, In], F, D],
+        memory: Tensor[tuple[*R, K, In], F, D],
+        *,
+        mask: "Mask[Q, Q, *R] | None" = None,
+        key_padding_mask: Tensor[tuple[*R, Q], bool_, D] | None = None,
+        causal: bool = False,
+        memory_mask: "Mask[Q, K, *R] | None" = None,
+        memory_key_padding_mask: Tensor[tuple[*R, K], bool_, D] | None = None,
+    ) -> Tensor[tuple[*R, Q, In], F, D]:
+        """(..., positions, In) to the same. The masks are `MultiHeadAttention`'s."""
+        for layer in self.layers:
+            x = layer.forward(
+                x,
+                memory,
+                mask=mask,
+                key_padding_mask=key_padding_mask,
+                causal=causal,
+                memory_mask=memory_mask,
+                memory_key_padding_mask=memory_key_padding_mask,
+            )
+        return cast("Tensor[tuple[*R, Q, In], F, D]", self._finish(x))
+
+    def extend(
+        self,
+        x: Tensor[tuple[*R, Q, In], F, D],
+        memory: Tensor[tuple[*R, K, In], F, D],
+        past: Sequence[DecoderCache] | None = None,
+        *,
+        key_padding_mask: Tensor[tuple[*R, Q], bool_, D] | None = None,
+        memory_key_padding_mask: Tensor[tuple[*R, K], bool_, D] | None = None,
+    ) -> tuple[Tensor[tuple[*R, Q, In], F, D], list[DecoderCache]]:
+        """The causal `forward` of positions that follow those in `past`, and each layer's cache."""
+        masks: dict[str, Any] = {
+            "key_padding_mask": key_padding_mask,
+            "memory_key_padding_mask": memory_key_padding_mask,
+        }
+        return self._extend(
+            lambda layer, h, cache: layer.extend(h, memory, cache, **masks), x, past
+        )

@@ -1,0 +1,216 @@
+"""What layers do beyond their arithmetic, which the op table and the PyTorch tests hold."""
+
+import itertools
+import math
+from statistics import NormalDist
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shaped
+from shaped import Cpu, Dim, DtypeError, OutOfMemory, ShapeError, Sum, bf16, f16, f64, nn
+from shaped.formulas import quantiles
+from shaped.tensor.lifting import Pointwise
+
+
+class Batch(Dim): ...
+
+
+class Seq(Dim): ...
+
+
+class Key(Dim): ...
+
+
+class Embed(Dim): ...
+
+
+B, S, E = Batch(2), Seq(3), Embed(4)
+PLAIN = Cpu(native=False)
+
+
+def statistics(norm):
+    return [buffer.tolist() for buffer in norm.buffers().values()]
+
+
+def test_layer_norm_of_large_numbers(dev):
+    y = nn.LayerNorm(4)(dev.tensor([40000.0, 40001, 40002, 40003]))
+    np.testing.assert_allclose(y, [-1.34163542, -0.44721181, 0.44721181, 1.34163542], 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [f16, bf16])
+def test_half_precision_statistics_do_not_overflow(dev, dtype):
+    x = dev.tensor([[-1024.0, 1024.0] * 64], dtype)
+    for norm in (nn.LayerNorm(128), nn.RMSNorm(128)):
+        assert norm.astype(dtype)(x).tolist() == [[-1, 1] * 64]
+
+
+def test_batch_statistics_are_used_only_in_stochastic_training(dev):
+    norm, x = nn.BatchNorm1d(1, eps=0, momentum=0.5), dev.tensor([[1.0], [5.0]])
+    assert norm(x).tolist() == [[1], [5]]
+    with norm.training(stochastic=False):
+        assert norm(x).tolist() == [[1], [5]]
+    assert norm.freeze().forward_mut(x).tolist() == [[1], [5]]
+    assert statistics(norm) == [[0], [1], 0]
+    assert norm.unfreeze().forward_mut(x).tolist() == [[-1], [1]]
+    assert statistics(norm) == [[1.5], [4.5], 1]
+
+
+def test_batch_statistics_change_whole_or_not_at_all():
+    outcomes = set()
+    for limit in range(320, 1024, 32):
+        dev = Cpu(native=False, memory_limit=limit)
+        try:
+            norm, x = nn.BatchNorm1d(16).to(dev), dev.ones((2, 16))
+        except OutOfMemory:
+            continue
+        before = statistics(norm)
+        succeeded = isinstance(shaped.attempt(norm.forward_mut, x), shaped.Ok)
+        assert [a != b for a, b in zip(before, statistics(norm), strict=True)] == [succeeded] * 3
+        outcomes.add(succeeded)
+    assert outcomes == {True, False}
+
+
+def test_a_padding_row_starts_at_zero():
+    table = nn.Embedding(3, 2, padding_idx=-1).weight.numpy()
+    assert table[:2].all() and not table[2].any()
+
+
+def test_attention_keeps_names_at_any_rank():
+    layer = nn.MultiHeadAttention(E, 2)
+    for lead in ((), (B,), (B, 2)):
+        q, k = PLAIN.normal((*lead, S, E)), PLAIN.normal((*lead, Key(5), E))
+        y = layer(q, k, k, mask=PLAIN.zeros((S, Key(5))), key_padding_mask=k.sum(Embed) > 9)
+        assert repr(y.shape) == repr(q.shape)
+
+
+def test_a_query_that_sees_no_key_gives_zeros_and_no_nan():
+    layer, x = nn.MultiHeadAttention(E, 2), PLAIN.normal((B, S, E))
+    y = layer.forward_mut(x, x, x, key_padding_mask=x.sum(Embed) < math.inf)
+    assert not y.numpy().any()
+    assert not y.sum().backward()[layer.in_proj_weight].numpy().any()
+
+
+def test_a_cache_can_be_extended_twice():
+    layer, x = nn.MultiHeadAttention(E, 2), PLAIN.normal((B, S, E))
+    _, past = layer.extend(x[:, :2])
+    layer.extend(x[:, :1], past)
+    y, cache = layer.extend(x[:, 2:], past)
+    np.testing.assert_allclose(y, layer(x, x, x, causal=True)[:, 2:], atol=1e-6)
+    assert (past.length, cache.length, repr(cache.keys.shape[2])) == (2, 3, "Seq(3)")
+
+
+@pytest.mark.parametrize(
+    ("layer", "call"),
+    [
+        (lambda: nn.MultiHeadAttention(E, 2, 0.5), lambda f, x: f(x, x, x)),
+        (lambda: nn.TransformerEncoderLayer(E, 2, 8, 0.5), lambda f, x: f(x)),
+        (lambda: nn.TransformerDecoderLayer(E, 2, 8, 0.5), lambda f, x: f(x, x)),
+        (lambda: nn.GRU(E, E, 2, dropout=0.5), lambda f, x: f(x)[0]),
+    ],
+)
+def test_dropout_acts_only_in_training(layer, call):
+    module, x = layer(), PLAIN.normal((B, S, E))
+    assert (
+        call(module, x).tolist() == call(module, x).tolist() != call(module.forward_mut, x).tolist()
+    )
+
+
+def test_both_directions_are_named_as_a_sum():
+    y, (h, c) = nn.LSTM(E, Key(5), 2, bidirectional=True)(PLAIN.normal((B, S, E)))
+    assert repr(y.shape) == repr((B, S, Sum[Key, Key](10)))
+    assert repr(h.shape) == repr(c.shape) == repr((4, B, Key(5)))
+
+
+X = PLAIN.zeros((B, S, E))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "wording"),
+    [
+        (
+            lambda: nn.LayerNorm(Key(4))(X),
+            ShapeError,
+            "last axis of (Batch=2, Seq=3, Embed=4) must",
+        ),
+        (lambda: nn.LayerNorm(E)(X.astype(f64)), DtypeError, "LayerNorm: dtypes differ"),
+        (lambda: nn.LayerNorm(E, -1), ValueError, "eps cannot be -1"),
+        (lambda: nn.LayerNorm((3, 4)), ShapeError, "a size must be an int"),
+        (lambda: nn.GroupNorm(3, E), ShapeError, "do not split into 3 groups"),
+        (lambda: nn.BatchNorm2d(S)(X), ShapeError, "takes (Batch, Channels, Height, Width)"),
+        (lambda: nn.BatchNorm1d(E)(X), ShapeError, "axis 1 of"),
+        (lambda: nn.BatchNorm1d(E, momentum=2), ValueError, "momentum lies in [0, 1]"),
+        (lambda: nn.Bias1d(E)(X.sum(Embed, keepdims=True)), ShapeError, "Bias1d: "),
+        (lambda: nn.Embedding(3, E)(X), DtypeError, "needs an integer index"),
+        (lambda: nn.Embedding(3, E)(PLAIN.arange(4)), IndexError, "index 3 is out of range"),
+        (lambda: nn.Embedding(3, E, 3), IndexError, "index 3 is out of range"),
+        (lambda: nn.Flatten(Key(5))(X), ShapeError, "Key=5 does not fit an axis of size 12"),
+        (lambda: nn.Flatten()(X[0, 0]), ShapeError, "needs a batch axis and more"),
+        (lambda: nn.AddInto(nn.ReLU(), nn.ReLU())(X), TypeError, "a tuple of 2 inputs"),
+        (lambda: nn.MultiHeadAttention(E, 3), ShapeError, "does not split into 3 heads"),
+        (lambda: nn.MultiHeadAttention(S, 1)(X, X, X), ShapeError, "takes (..., positions, Seq=3)"),
+        (
+            lambda: nn.TransformerEncoderLayer(E, 1, 2)(X, key_padding_mask=X.sum(Seq) > 0),
+            ShapeError,
+            "key_padding_mask: (Batch=2, Embed=4) and (Batch=2, Seq=3)",
+        ),
+        (
+            lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(E, 1, 2), 2).extend(X, []),
+            ShapeError,
+            "a cache for each of 2 layers",
+        ),
+        (lambda: nn.GRU(E, 2)(X[0]), ShapeError, "GRU: takes (batch, one or more positions"),
+        (lambda: nn.GRU(E, 2)(X, X), ShapeError, "GRU: state: "),
+        (lambda: nn.GRU(E, 2)(X, lengths=PLAIN.arange(3)), ShapeError, "GRU: lengths: "),
+        (lambda: nn.LSTM(E, 2)(X, X), TypeError, "a pair of tensors"),
+        (lambda: nn.init.normal_(X), TypeError, "only a Parameter or Buffer"),
+        (lambda: nn.init.xavier_normal_(nn.Bias1d(3).bias), ShapeError, "two or more axes"),
+    ],
+)
+def test_a_mistake_is_named(call, error, wording):
+    with pytest.raises(error) as raised:
+        call()
+    assert wording in str(raised.value)
+
+
+def test_normal_quantiles(dev):
+    chances = [1e-200, 1e-9, 0.01, 0.3, 0.5, 0.77, 1 - 1e-9]
+    z = Pointwise(quantiles.normal)(dev.tensor(chances, f64))
+    np.testing.assert_allclose(z, list(map(NormalDist().inv_cdf, chances)), 1e-8, 1e-8)
+
+
+def test_a_truncated_normal_reaches_a_far_tail():
+    x = nn.Parameter(Cpu().zeros((4000,)))
+    nn.init.trunc_normal_(x, a=9, b=math.inf)
+    mean = NormalDist().pdf(9) / (math.erfc(9 / math.sqrt(2)) / 2)
+    assert x.min().item() >= 9 and x.mean().item() == pytest.approx(mean, abs=0.01)
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (8, 3), (4, 2, 3)])
+def test_orthogonal(shape):
+    x = nn.Parameter(Cpu().zeros(shape))
+    nn.init.orthogonal_(x, 2)
+    np.testing.assert_allclose(np.linalg.svdvals(x.numpy().reshape(shape[0], -1)), 2, 1e-6)
+
+
+def test_categorical_draws_at_the_softmax_rates(dev):
+    chances, count = np.array([0.5, 0, 0.3, 0.199, 0.001]), 50_000
+    logits = dev.tensor(chances).log() + 7
+    seen = np.bincount(logits.broadcast_to((count, 5)).categorical().numpy(), minlength=5)
+    assert (abs(seen - count * chances) <= 4 * np.sqrt(count * chances)).all()
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_einsum_is_numpys(data):
+    sizes = {letter: data.draw(st.integers(0, 3)) for letter in "abcD"}
+    terms = data.draw(st.lists(st.text("abcD", max_size=3), min_size=1, max_size=4))
+    used = data.draw(st.permutations(sorted(set(itertools.chain(*terms)))))
+    kept = data.draw(st.none() | st.integers(0, len(used)))
+    equation = ",".join(terms) + ("" if kept is None else "->" + "".join(used[:kept]))
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(-5, 6, [sizes[letter] for letter in term]) for term in terms]
+    y = shaped.einsum(equation, *map(PLAIN.tensor, arrays))
+    np.testing.assert_array_equal(y.numpy(), np.einsum(equation, *arrays), strict=True)

@@ -1,0 +1,434 @@
+"""Each layer and loss beside PyTorch's, forward and backward, over seeded random configurations.
+
+PyTorch's `state_dict` is copied in by name, so these also hold the parameters' names and layouts.
+"""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.stats import ks_2samp
+from torch.nn.utils import rnn
+
+import shaped
+from shaped import Cpu, f64, nn
+
+seeds = pytest.mark.parametrize("seed", range(5))
+
+
+class Draw(random.Random):
+    def __init__(self, seed):
+        super().__init__(seed)
+        torch.manual_seed(seed)
+
+    def size(self, least=1, most=6):
+        return self.randint(least, most)
+
+    def sizes(self, least, most):
+        return [self.size(2, 4) for _ in range(self.randint(least, most))]
+
+    def flag(self):
+        return self.random() < 0.5
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def ours(x):
+    if isinstance(x, tuple):
+        return tuple(map(ours, x))
+    if not isinstance(x, torch.Tensor):
+        return x
+    tensor = Cpu().tensor(x.detach().numpy())
+    return tensor.trace() if x.requires_grad else tensor
+
+
+def flat(x):
+    return [y for part in x for y in flat(part)] if isinstance(x, tuple | list) else [x]
+
+
+def close(got, expected, name=""):
+    expected = expected.detach().numpy()
+    np.testing.assert_allclose(got.numpy(), expected, 1e-8, 1e-9, err_msg=name, strict=True)
+
+
+def twins(mine, theirs):
+    """Both modules in f64, with the same random state."""
+    variables = mine.astype(f64).parameters() | mine.buffers()
+    assert variables.keys() == theirs.double().state_dict().keys()
+    for name, value in theirs.state_dict().items():
+        if value.is_floating_point():
+            value.uniform_(0.5, 1.5) if "var" in name else value.normal_(std=0.5)
+        variables[name].assign(ours(value))
+    return mine, theirs
+
+
+def compare(mine, theirs, *args, modules=None, stochastic=True):
+    """Results, and the gradients of a random projection of them in arguments and parameters."""
+    module, peer = modules or (mine, theirs)
+    if not isinstance(module, nn.Module):
+        module, peer = nn.Chain(), torch.nn.Identity()
+    converted = {id(x): ours(x) for x in args}
+    my_args = [converted[id(x)] for x in args]
+    peer.train(stochastic)
+    with module.training(stochastic=stochastic):
+        got, expected = flat(mine(*my_args)), flat(theirs(*args))
+    loss = peer_loss = 0
+    for y, peer_y in zip(got, expected, strict=True):
+        close(y, peer_y)
+        direction = torch.randn_like(peer_y)
+        loss, peer_loss = loss + (y * ours(direction)).sum(), peer_loss + (peer_y * direction).sum()
+    leaves = {
+        f"argument {i}": pair
+        for i, pair in enumerate(zip(flat(my_args), flat(args), strict=True))
+        if getattr(pair[1], "requires_grad", False)
+    }
+    leaves |= {name: (p, peer.get_parameter(name)) for name, p in module.parameters().items()}
+    grads = loss.backward()
+    peer_grads = torch.autograd.grad(peer_loss, [leaf for _, leaf in leaves.values()])
+    for (name, (leaf, _)), peer_grad in zip(leaves.items(), peer_grads, strict=True):
+        close(grads[leaf], peer_grad, name)
+    for name, buffer in module.buffers().items():
+        close(buffer, peer.get_buffer(name), name)
+
+
+@seeds
+def test_linear_and_embedding(seed):
+    draw = Draw(seed)
+    count, dim, out, bias = draw.size(2), draw.size(), draw.size(), draw.flag()
+    padding = draw.choice([None, 0, -1])
+    mine = nn.Embedding(count, dim, padding) >> nn.Linear(dim, out, bias=bias)
+    theirs = torch.nn.Sequential(
+        torch.nn.Embedding(count, dim, padding), torch.nn.Linear(dim, out, bias)
+    )
+    compare(*twins(mine, theirs), torch.randint(count, draw.sizes(0, 3)))
+
+
+@seeds
+def test_layer_norm_and_rms_norm(seed):
+    draw = Draw(seed)
+    dim, affine, bias = draw.size(2, 40), seed != 0, draw.flag()
+    x, eps = normal(*draw.sizes(0, 3), dim), draw.choice([1e-5, 0.1])
+    options = {"elementwise_affine": affine, "bias": bias}
+    compare(*twins(nn.LayerNorm(dim, eps, **options), torch.nn.LayerNorm(dim, eps, **options)), x)
+    options = {"elementwise_affine": affine, "eps": draw.choice([None, eps])}
+    compare(*twins(nn.RMSNorm(dim, **options), torch.nn.RMSNorm(dim, **options)), x)
+
+
+@seeds
+def test_group_norm(seed):
+    draw = Draw(seed)
+    groups, affine = draw.size(1, 3), seed != 0
+    channels = groups * draw.size(1, 3)
+    pair = (kind.GroupNorm(groups, channels, affine=affine) for kind in (nn, torch.nn))
+    compare(*twins(*pair), normal(draw.size(), channels, *draw.sizes(1, 3)))
+
+
+@seeds
+@pytest.mark.parametrize("name", ["BatchNorm1d", "BatchNorm2d"])
+def test_batch_norm_in_training_and_then_in_inference(name, seed):
+    draw = Draw(seed)
+    channels, momentum = draw.size(), [0.1, None, 0.7][seed % 3]
+    options = {"momentum": momentum, "affine": seed != 3, "track_running_stats": seed != 4}
+    pair = twins(*(getattr(kind, name)(channels, **options) for kind in (nn, torch.nn)))
+    shape = draw.size(2), channels, *(draw.sizes(2, 2) if "2d" in name else draw.sizes(0, 1))
+    for stochastic in (True, True, False):
+        compare(*pair, normal(*shape), stochastic=stochastic)
+
+
+def padding(batch, keys):
+    """The first key is never padding: PyTorch gives NaN for a query that sees none."""
+    return torch.arange(keys) >= torch.randint(1, keys + 1, (batch, 1))
+
+
+def visible(*shape):
+    return (torch.rand(shape) < 0.7).index_fill(-1, torch.tensor(0), True)
+
+
+def future(positions):
+    return torch.ones(positions, positions, dtype=torch.bool).triu(1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_multi_head_attention(seed):
+    draw = Draw(seed)
+    heads, batch, queries, bias = draw.size(1, 3), draw.size(1, 3), draw.size(), draw.flag()
+    dim, keys = heads * draw.size(1, 4), queries if seed % 3 == 0 else draw.size()
+    modules = mine, theirs = twins(
+        nn.MultiHeadAttention(dim, heads, bias=bias),
+        torch.nn.MultiheadAttention(dim, heads, bias=bias, batch_first=True),
+    )
+    q = normal(batch, queries, dim)
+    k = q if seed % 3 == 0 else normal(batch, keys, dim)
+    v = normal(batch, keys, dim) if seed % 3 == 2 else k
+    lead = [(), (), (batch,), (batch, heads)][seed % 4]
+    additive = draw.flag()
+    mask = normal(*lead, queries, keys) if additive else visible(*lead, queries, keys)
+    pad = padding(batch, keys) if draw.flag() else None
+
+    def reference(q, k, v, mask, pad):
+        if mask is not None:
+            mask = mask[:, None] if len(lead) == 1 else mask
+            mask = (mask if additive else ~mask).expand(batch, heads, -1, -1).flatten(0, 1)
+            if additive and pad is not None:
+                pad = torch.where(pad, -torch.inf, 0).double()
+        return theirs(q, k, v, attn_mask=mask, key_padding_mask=pad)[0]
+
+    compare(
+        lambda q, k, v, mask, pad: mine(q, k, v, mask=mask, key_padding_mask=pad),
+        reference,
+        *(q, k, v, mask if seed % 4 else None, pad),
+        modules=modules,
+    )
+
+
+def stacks(draw, side):
+    heads, feedforward, layers, normed = draw.size(1, 3), draw.size(), draw.size(1, 2), draw.flag()
+    dim, options = heads * draw.size(2, 4), {"norm_first": draw.flag(), "bias": draw.flag()}
+    options |= {"dropout": 0.0, "activation": draw.choice(["relu", "gelu"])}
+    mine = getattr(nn, f"Transformer{side}Layer")(dim, heads, feedforward, **options)
+    theirs = getattr(torch.nn, f"Transformer{side}Layer")(
+        dim, heads, feedforward, batch_first=True, **options
+    )
+    quiet = {"enable_nested_tensor": False} if side == "Encoder" else {}
+    return dim, twins(
+        getattr(nn, f"Transformer{side}")(mine, layers, nn.LayerNorm(dim) if normed else None),
+        getattr(torch.nn, f"Transformer{side}")(
+            theirs, layers, torch.nn.LayerNorm(dim) if normed else None, **quiet
+        ),
+    )
+
+
+def in_pieces(extend, x, pad, cuts):
+    """The results of `extend` on each piece of the positions in turn, joined."""
+    y = past = None
+    for start, stop in zip((0, *cuts), (*cuts, x.shape[1]), strict=True):
+        piece, past = extend(x[:, start:stop], past, pad[:, :stop])
+        y = piece if y is None else y.concat(piece, 1)
+    return y
+
+
+@seeds
+def test_transformer_encoder_whole_and_cached(seed):
+    draw = Draw(seed)
+    dim, modules = stacks(draw, "Encoder")
+    (mine, theirs), batch, positions = modules, draw.size(1, 3), draw.size(4)
+    x, pad, mask = (
+        normal(batch, positions, dim),
+        padding(batch, positions),
+        visible(positions, positions),
+    )
+    compare(
+        lambda x, mask, pad: mine(x, mask=mask, key_padding_mask=pad),
+        lambda x, mask, pad: theirs(x, ~mask, pad),
+        *(x, mask, pad),
+        modules=modules,
+    )
+
+    def extend(piece, past, pad):
+        return mine.extend(piece, past, key_padding_mask=pad)
+
+    compare(
+        lambda x, pad: in_pieces(extend, x, pad, (2, 3)),
+        lambda x, pad: theirs(x, future(positions), pad),
+        *(x, pad),
+        modules=modules,
+    )
+
+
+@seeds
+def test_transformer_decoder_whole_and_cached(seed):
+    draw = Draw(seed)
+    dim, modules = stacks(draw, "Decoder")
+    (mine, theirs), batch, positions, keys = modules, draw.size(1, 3), draw.size(4), draw.size()
+    args = (
+        normal(batch, positions, dim),
+        normal(batch, keys, dim),
+        padding(batch, positions),
+        padding(batch, keys),
+    )
+    seen = visible(positions, keys)
+
+    def whole(x, memory, pad, memory_pad):
+        masks = {"key_padding_mask": pad, "memory_key_padding_mask": memory_pad}
+        return mine(x, memory, causal=True, memory_mask=ours(seen), **masks)
+
+    def cached(x, memory, pad, memory_pad):
+        def extend(piece, past, pad):
+            return mine.extend(
+                piece, memory, past, key_padding_mask=pad, memory_key_padding_mask=memory_pad
+            )
+
+        return in_pieces(extend, x, pad, (1, 3))
+
+    ahead = future(positions)
+    compare(whole, lambda x, m, *pads: theirs(x, m, ahead, ~seen, *pads), *args, modules=modules)
+    compare(cached, lambda x, m, *pads: theirs(x, m, ahead, None, *pads), *args, modules=modules)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+def test_recurrent(name, seed):
+    draw = Draw(seed)
+    inputs, hidden, layers, batch, positions = (draw.size(1, most) for most in (5, 5, 3, 3, 5))
+    options = {"bias": draw.flag(), "bidirectional": bool(seed & 1)}
+    modules = mine, theirs = twins(
+        getattr(nn, name)(inputs, hidden, layers, **options),
+        getattr(torch.nn, name)(inputs, hidden, layers, batch_first=True, **options),
+    )
+    shape = layers * (1 + (seed & 1)), batch, hidden
+    state = (
+        (normal(*shape) if name == "GRU" else (normal(*shape), normal(*shape)))
+        if seed & 2
+        else None
+    )
+    lengths = torch.randint(1, positions + 1, (batch,)) if seed & 4 else None
+
+    def reference(x, state):
+        if lengths is None:
+            return theirs(x, state)
+        y, final = theirs(rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False), state)
+        return rnn.pad_packed_sequence(y, True, total_length=positions)[0], final
+
+    x = normal(batch, positions, inputs)
+    compare(
+        lambda x, state: mine(x, state, lengths=ours(lengths)), reference, x, state, modules=modules
+    )
+
+
+@seeds
+def test_combinators_biases_and_flatten(seed):
+    draw = Draw(seed)
+    channels, height, width, dim = (draw.size() for _ in range(4))
+    model = (
+        nn.Bias2d(channels)
+        >> nn.Flatten()
+        >> nn.GeneralizedAdd(*(nn.Linear(channels * height * width, dim, bias=False) for _ in "ab"))
+        >> nn.Residual(nn.Tanh() >> nn.Bias1d(dim))
+        >> nn.Repeated(lambda: nn.ResidualMul(nn.Bias1d(dim)), 2)
+        >> nn.SplitInto(nn.GeneralizedMul(nn.Sigmoid(), nn.Bias1d(dim)), nn.Tanh())
+        >> nn.AddInto(nn.Bias1d(dim), nn.Sigmoid())
+    ).astype(f64)
+    peer = torch.nn.ParameterList(normal(*p.shape) for p in model.parameters().values())
+    for parameter, value in zip(model.parameters().values(), peer, strict=True):
+        parameter.assign(ours(value))
+    peer.get_parameter = dict(zip(model.parameters(), peer, strict=True)).get
+
+    def reference(x):
+        shift, a, b, *biases = peer
+        x = (x + shift[:, None, None]).flatten(1)
+        x = x @ a.T + x @ b.T
+        x = x + x.tanh() + biases[0]
+        for bias in biases[1:3]:
+            x = x * (x + bias)
+        return x.sigmoid() * (x + biases[3]) + biases[4] + x.tanh().sigmoid()
+
+    compare(model, reference, normal(draw.size(), channels, height, width), modules=(model, peer))
+
+
+def chances(*shape):
+    return normal(*shape).softmax(-1).detach().requires_grad_()
+
+
+@seeds
+@pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
+def test_elementwise_losses(seed):
+    draw = Draw(seed)
+    shape, reduction = draw.sizes(1, 3), ["mean", "sum", "none"][seed % 3]
+    x, y, p, width = normal(*shape), normal(*shape), chances(*shape), draw.uniform(0.1, 2)
+    weights = {
+        name: torch.rand(shape[-1]).double() for name in ("weight", "pos_weight") if draw.flag()
+    }
+    for mine, theirs, target, options in [
+        (nn.mse_loss, F.mse_loss, y, {}),
+        (nn.mae_loss, F.l1_loss, y, {}),
+        (nn.huber_loss, F.huber_loss, y, {"delta": width}),
+        (nn.smooth_l1_loss, F.smooth_l1_loss, y, {"beta": width * bool(seed)}),
+        (nn.kl_div, F.kl_div, p, {}),
+        (nn.kl_div, F.kl_div, y, {"log_target": True, "reduction": "batchmean"}),
+        (nn.bce_with_logits, F.binary_cross_entropy_with_logits, p, weights),
+    ]:
+        keywords = {"reduction": reduction} | options
+        mine_with = partial(mine, **{name: ours(value) for name, value in keywords.items()})
+        compare(mine_with, partial(theirs, **keywords), x, target)
+    compare(nn.rmse_loss, lambda a, b: F.mse_loss(a, b).sqrt(), x, y)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_cross_entropy(seed):
+    draw = Draw(seed)
+    lead, classes, soft = draw.sizes(1, 3), draw.size(2, 30), seed % 4 == 0
+    target = chances(*lead, classes) if soft else torch.randint(classes, lead)
+    options = {
+        "reduction": ["mean", "sum", "none"][seed % 3],
+        "label_smoothing": draw.choice([0, 0.2]),
+    }
+    if not soft:
+        options["ignore_index"] = (target.flatten()[0].item() + 1) % classes
+    weight = torch.rand(classes).double() if seed % 2 or seed == 0 else None
+
+    def reference(x, target):
+        return F.cross_entropy(
+            x.movedim(-1, 1), target.movedim(-1, 1) if soft else target, weight, **options
+        )
+
+    mine = partial(nn.cross_entropy, weight=ours(weight), **options)
+    compare(mine, reference, normal(*lead, classes), target)
+
+
+@seeds
+def test_ops(seed):
+    draw = Draw(seed)
+    x = normal(*draw.sizes(2, 4))
+    axis, shift, largest = draw.randrange(x.ndim), draw.randint(-3, 3), draw.flag()
+    compare(lambda x: x.roll(shift, axis), lambda x: x.roll(shift, axis), x)
+    compare(lambda x: x.flip(axis), lambda x: x.flip(axis), x)
+    compare(lambda x: (x.tril(shift), x.triu(shift)), lambda x: (x.tril(shift), x.triu(shift)), x)
+    compare(lambda x: x.topk(2, axis, largest=largest)[0], lambda x: x.topk(2, axis, largest)[0], x)
+    sizes = {letter: draw.size(1, 4) for letter in "ijkl"}
+    terms = ["".join(draw.choices("ijkl", k=draw.size(1, 3))) for _ in range(draw.size(1, 3))]
+    equation, operands = ",".join(terms), [normal(*map(sizes.get, term)) for term in terms]
+    compare(partial(shaped.einsum, equation), partial(torch.einsum, equation), *operands)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("uniform_", {"a": -1, "b": 3}),
+        ("normal_", {"mean": 1, "std": 2}),
+        ("trunc_normal_", {"mean": 1, "std": 2}),
+        ("trunc_normal_", {"std": 0.5, "a": 0.5, "b": 1}),
+        ("xavier_uniform_", {"gain": 2}),
+        ("xavier_normal_", {}),
+        ("kaiming_uniform_", {"a": 0.5}),
+        ("kaiming_normal_", {"mode": "fan_out", "nonlinearity": "tanh"}),
+        ("orthogonal_", {"gain": 3}),
+    ],
+)
+def test_initialisers_draw_from_the_same_distribution(name, options):
+    torch.manual_seed(0)
+    mine, theirs = nn.Parameter(Cpu().zeros((40, 90, 3, 3))), torch.empty(40, 90, 3, 3)
+    getattr(nn.init, name)(mine, **options)
+    getattr(torch.nn.init, name)(theirs, **options)
+    assert ks_2samp(mine.numpy().ravel(), theirs.numpy().ravel()).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "peer", "args"),
+    [
+        ("Linear", "Linear", (90, 400)),
+        ("Embedding", "Embedding", (90, 40)),
+        ("MultiHeadAttention", "MultiheadAttention", (60, 4)),
+        ("LSTM", "LSTM", (30, 70)),
+        ("BatchNorm2d", "BatchNorm2d", (8,)),
+    ],
+)
+def test_layers_start_as_theirs_do(name, peer, args):
+    torch.manual_seed(0)
+    mine, theirs = getattr(nn, name)(*args), getattr(torch.nn, peer)(*args)
+    for path, x in (mine.parameters() | mine.buffers()).items():
+        assert ks_2samp(x.numpy().ravel(), theirs.state_dict()[path].ravel()).pvalue > 1e-3, path

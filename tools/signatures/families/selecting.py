@@ -1,0 +1,55 @@
+"""Reordering, masking and choosing elements, and `einsum`."""
+
+from tools.signatures.model import FUNCTION, Case, Default, Floating, Integer, Number, Op
+from tools.signatures.notation import AXES, UNKNOWN, A, T, axis_of, shape, subsets
+
+_ALONG = [Case(T(at.shape), x=T(at.shape), axis=at.axis) for at in AXES]
+_SEVERAL = [
+    (T(A[:rank]), [axis_of(rank, i) for i in chosen])
+    for rank in range(2, 5)
+    for chosen in subsets(rank, least=2)
+]
+_MATRICES = [Case(T(["*R", "A0", "A1"]), x=T(["*R", "A0", "A1"]))]
+
+_FLIP = [
+    *_ALONG,
+    *(Case(x, x=x, axis=axes[0], axes=axes[1:]) for x, axes in _SEVERAL),
+    *(Case(x, x=x, axis=shape(axes)) for x, axes in _SEVERAL),
+]
+_ROLL = [
+    Case(T("S"), x=T("S"), shift="int", axis=Default("None")),
+    *(Case(T(at.shape), x=T(at.shape), shift="int", axis=at.axis) for at in AXES),
+    *(Case(x, x=x, shift=shape(["int"] * len(axes)), axis=shape(axes)) for x, axes in _SEVERAL),
+]
+_ONE_HOT = [
+    Case(T(["*R", "L0"], "i64"), x=T(["*R"]), classes="L0", dtype=Default("type[i64]")),
+    Case(T(["*R", "L0"], "E2"), x=T(["*R"]), classes="L0", dtype="type[E2]"),
+]
+_TOPK = [
+    Case(f"tuple[{T(top)}, {T(top, 'i64')}]", x=T(at.shape), k="L0", axis=at.axis_or_default(-1))
+    for at in AXES
+    for top in [at.replaced("L0")]
+]
+_CATEGORICAL = [
+    Case(T(at.replaced(*left), "i64"), x=T(at.shape), axis=at.axis_or_default(-1), keepdims=keep)
+    for keep, left in ((Default("Literal[False]"), []), ("Literal[True]", ["One"]))
+    for at in AXES
+]
+
+OPS = [
+    Op("reordering.flip", _FLIP),
+    Op("reordering.roll", _ROLL),
+    Op("masking.tril", _MATRICES),
+    Op("masking.triu", _MATRICES),
+    Op("masking.nans_to", [Case(T("S"), x=T("S"))], Floating),
+    Op("masking.one_hot", _ONE_HOT, Integer),
+    Op("choosing.topk", _TOPK, Number),
+    Op("choosing.categorical", _CATEGORICAL, Floating),
+    Op(
+        "contraction.einsum",
+        [Case(T(UNKNOWN), operands=T("Any"))],
+        Number,
+        homes=FUNCTION,
+        unknown_rank=False,
+    ),
+]
