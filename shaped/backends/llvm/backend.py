@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from shaped.backends.host import HostBackend
-from shaped.backends.llvm import entry, indexing, long_folds, map_plan, matmul, workers
+from shaped.backends.llvm import convolution, entry, indexing, long_folds, map_plan, matmul, workers
 from shaped.backends.llvm.frames import CHUNK, TASKS, Launch
+from shaped.composites.convolution import Convolving
 from shaped.errors import KernelError, bad_index
 from shaped.ir.backend import Kernel
 from shaped.ir.memory import Buffer
@@ -39,6 +40,8 @@ class LlvmBackend(HostBackend):
                 return long_folds.in_pieces(primitive)
             case Matmul():
                 return matmul.lower(primitive)
+            case Convolving():
+                return convolution.lower(primitive)
         return super().lower(primitive)
 
     def launch(self, primitive: Primitive) -> Launch:
@@ -48,6 +51,8 @@ class LlvmBackend(HostBackend):
                 return map_plan.launch(primitive)
             case Matmul():
                 return matmul.launch(primitive, self.threads)
+            case Convolving():
+                return convolution.launch(primitive, self.threads)
             case Gather():
                 return indexing.gather(primitive)
             case Scatter():

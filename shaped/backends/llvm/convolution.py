@@ -1,0 +1,140 @@
+"""Bringing each convolution into the form that its kernel takes."""
+
+import math
+from dataclasses import replace
+
+from shaped.backends.llvm import convolution_kernels as kernels
+from shaped.backends.llvm.convolution_kernels import Deposit, WeightShares
+from shaped.backends.llvm.frames import Launch
+from shaped.backends.llvm.strips import lanes_of
+from shaped.composites.assembly import Assembler, View, tiles, total
+from shaped.composites.convolution import (
+    Convolution,
+    Convolving,
+    TransposedConvolution,
+    WeightGradient,
+)
+from shaped.ir.primitives import Program
+
+_MAX_EXTENT = 2**30
+"""Coordinates in the image are 32-bit lanes."""
+_STAGED_BYTES = 8 << 20
+"""How much is staged at once, so that it is still in cache when it is used."""
+
+
+def lower(work: Convolving) -> Program | None:
+    """What to run in place of `work`, or None if a kernel takes it as it is."""
+    if not _suits_kernels(work):
+        return work.decompose()
+    match work:
+        case Convolution():
+            return _forward(work)
+        case TransposedConvolution():
+            return _transposed(work)
+        case WeightGradient():
+            return _in_shares(work)
+    return None
+
+
+def launch(work: Convolving, threads: int) -> Launch:
+    """The kernel for what `lower` leaves as it is."""
+    match work:
+        case Deposit():
+            return kernels.deposit(work, threads)
+        case WeightShares():
+            return kernels.weight_shares(work)
+    assert isinstance(work, Convolution)
+    return kernels.forward(work, threads)
+
+
+def _suits_kernels(work: Convolving) -> bool:
+    axes = zip(work.slides, work.image.sizes[2:], strict=True)
+    extent = max(size + x.before + x.after + 64 * x.stride for x, size in axes)
+    small = math.prod(work.weight.sizes[2:]) <= kernels.MAX_DEPTH and extent < _MAX_EXTENT
+    return small and all(x.elements for x in work.layouts)
+
+
+def _fills_vectors(work: Convolving) -> bool:
+    """Whether the features are matrices as they lie, with rows that are worth a panel."""
+    matrices, lanes = kernels.as_matrices(work.features), lanes_of(work.wide)
+    if matrices is None or work.features.dtype is not work.wide:
+        return False
+    count, _, windows = matrices.sizes
+    return count == 1 or windows >= 6 * lanes or windows in (3 * lanes, 4 * lanes)
+
+
+def _batches(work: Convolving) -> list[range]:
+    """All the images at once, unless some must be staged."""
+    batch = work.image.sizes[0]
+    if _fills_vectors(work):
+        return [range(batch)]
+    each = (work.image.elements + work.features.elements) // batch * work.wide.itemsize
+    limit = max(_STAGED_BYTES, 2 * work.weight.nbytes)
+    return (
+        images
+        for (images,) in tiles((batch,), each * (not _fills_vectors(work)), max(limit, batch))
+    )
+
+
+def _staged(code: Assembler, work: Convolving, features: View) -> View:
+    """The features, or else room for them with their images adjacent."""
+    if _fills_vectors(work):
+        return features
+    return code.scratch(work.wide, features.permuted(1, 0, 2, 3).sizes).permuted(1, 0, 2, 3)
+
+
+def _gathered(code: Assembler, work: Convolving, features: View) -> View:
+    staged = _staged(code, work, features)
+    if staged is not features:
+        code.copy(features, staged)
+    return staged
+
+
+def _forward(work: Convolution) -> Program | None:
+    if work.weight.is_dense and _fills_vectors(work):
+        return None
+    code, (image, weight, bias, features) = Assembler("convolution", work), work.views()
+    weight = code.converted(weight, work.wide, dense=True)
+    bias = [code.converted(x.permuted(1), work.wide) for x in bias]
+    for images in _batches(work):
+        with code.scope():
+            source, out = code.converted(image.part(images), work.wide), features.part(images)
+            target = _staged(code, work, out)
+            layouts = source.layout, weight.layout, target.layout
+            part = Convolution(*layouts, work.slides, work.groups, *(x.layout for x in bias))
+            code.step(part, source, weight, *bias, target)
+            if target is not out:
+                code.copy(target, out)
+    return code.program()
+
+
+def _transposed(work: TransposedConvolution) -> Program:
+    code, (features, weight, bias, out) = Assembler("conv_transpose", work), work.views()
+    weight = code.converted(weight, work.wide, dense=True)
+    for images in _batches(work):
+        with code.scope(), code.writing(out.part(images), work.wide) as image:
+            source = _gathered(code, work, features.part(images))
+            code.map(total, bias, image)
+            part = Deposit(image.layout, weight.layout, source.layout, work.slides, work.groups)
+            code.step(part, source, weight, image)
+    return code.program()
+
+
+def _in_shares(work: WeightGradient) -> Program:
+    code, (image, features, out) = Assembler("convolution_backward", work), work.views()
+    with code.writing(out, work.wide) as weight:
+        whole = weight.reshaped(1, weight.layout.elements)
+        for images in _batches(work):
+            with code.scope():
+                source = code.converted(image.part(images), work.wide)
+                rows = _gathered(code, work, features.part(images))
+                layouts = source.layout, weight.layout, rows.layout
+                part = WeightShares(*layouts, work.slides, work.groups, 1)
+                shares = kernels.shares_for(part)
+                alone = shares == 1 and not images.start
+                parts = whole if alone else code.scratch(work.wide, (shares, whole.sizes[1]))
+                code.step(replace(part, shares=shares), source, rows, parts)
+                if not alone:
+                    each = [parts.part(range(i, i + 1)) for i in range(shares)]
+                    code.map(total, [*each, whole] if images.start else each, whole)
+    return code.program()

@@ -1,0 +1,88 @@
+"""Copying part of a matrix to where `strips.multiply` reads it fastest."""
+
+from shaped.backends.llvm import compiler, vectors
+from shaped.backends.llvm.builder import I64, POINTER, VOID, Function, Type, Value
+from shaped.backends.llvm.strips import Matrix, lanes_of
+from shaped.backends.llvm.vectors import Access, computed_as
+from shaped.caching import memoized
+from shaped.dtypes import Dtype
+
+
+def copy(routine: Value, target: Matrix, source: Matrix, rows: Value, columns: Value) -> None:
+    """Copy a matrix to one whose columns are adjacent. Nothing outside either is touched."""
+    routine.function.call(routine, VOID, *target, *source, rows, columns)
+
+
+def copier_for(dtype: Dtype, row_stride: int, column_stride: int) -> int:
+    """The routine that `copy` calls, for a source of those strides."""
+    if row_stride == 1 != column_stride:
+        return _compile_transposing(dtype)
+    return _compile_by_rows(dtype, Access.of(column_stride))
+
+
+class _Copier(Function):
+    def __init__(self, dtype: Dtype) -> None:
+        super().__init__(*[POINTER, I64, I64] * 2, I64, I64)
+        self.lanes, self.size = lanes_of(dtype), dtype.itemsize
+        self.kind = Type(computed_as(dtype), self.lanes)
+        self.target = Matrix(*self.arguments[:2], self.constant(self.size))
+        self.source = Matrix(*self.arguments[3:6])
+        self.rows, self.columns = self.arguments[6:]
+
+
+@memoized()
+def _compile_by_rows(dtype: Dtype, access: Access) -> int:
+    f = _Copier(dtype)
+    offsets = vectors.lane_offsets(f, f.source.column_step, f.lanes)
+    whole, rest = f.columns & -f.lanes, f.columns & f.lanes - 1
+    last = vectors.first_lanes(f, rest, f.lanes)
+
+    def move(i: Value, j: Value, mask: Value | None) -> None:
+        row = vectors.read(f, f.kind, f.source.at(i, j).start, access, offsets, mask)
+        vectors.write(f, row, f.target.at(i, j).start, Access.ADJACENT, offsets, mask)
+
+    with f.loop(0, f.rows) as i:
+        with f.loop(0, whole, f.lanes) as j:
+            f.prefetch(f.source.at(i + 16, j).start, level=2)
+            move(i, j, None)
+        with f.when(rest.differs(0)):
+            move(i, whole, last)
+    return compiler.load(f)
+
+
+@memoized()
+def _compile_transposing(dtype: Dtype) -> int:
+    """Square by square. Columns past the last repeat it, and rows past the last are skipped."""
+    f = _Copier(dtype)
+    with f.loop(0, f.columns, f.lanes) as j:
+        starts = [f.source.at(0, f.smaller(j + i, f.columns - 1)).start for i in range(f.lanes)]
+        with f.loop(0, f.rows, f.lanes) as i:
+
+            def move(whole: bool) -> None:
+                rows, columns = (
+                    None if whole else vectors.first_lanes(f, left, f.lanes)
+                    for left in (f.rows - i, f.columns - j)
+                )
+                places = [start + i * f.size for start in starts]
+                square = [vectors.read(f, f.kind, x, Access.ADJACENT, x, rows) for x in places]
+                turned = _transposed(f, square)
+                # Last first, so that the real last row overwrites those that stand in for it.
+                for n in range(f.lanes) if whole else reversed(range(f.lanes)):
+                    place = f.target.at(i + n if whole else f.smaller(i + n, f.rows - 1), j).start
+                    vectors.write(f, turned[n], place, Access.ADJACENT, place, columns)
+
+            fits = (i + f.lanes <= f.rows) & (j + f.lanes <= f.columns)
+            f.either(fits, lambda: move(True), lambda: move(False))
+    return compiler.load(f)
+
+
+def _transposed(f: Function, rows: list[Value]) -> list[Value]:
+    """A square of vectors, transposed by swapping off-diagonal blocks of each size in turn."""
+    lanes, rows = len(rows), list(rows)
+    for block in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        upper = [lanes + i - block if i & block else i for i in range(lanes)]
+        lower = [lanes + i if i & block else i + block for i in range(lanes)]
+        for i in (i for i in range(lanes) if not i & block):
+            a, b = rows[i], rows[i + block]
+            rows[i], rows[i + block] = f.shuffle(a, b, upper), f.shuffle(a, b, lower)
+    return rows
