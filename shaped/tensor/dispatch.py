@@ -48,6 +48,7 @@ def apply(op: Op, operands: Sequence[Value], numbers: Sequence[float] = ()) -> V
 
     if observers:
         observer().ran(op, plan, key[1:], buffers, numbers)
+        data = buffers[-1]
     if any(histories) and plan.differentiable[0]:
         return new(data, plan.results[0], record(plan, 0, buffers, key[1:], histories, numbers))
     return new(data, plan.results[0])

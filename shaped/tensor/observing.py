@@ -27,10 +27,13 @@ class Observer:
         op: Op,
         plan: Plan,
         specs: Sequence[Spec],
-        buffers: Sequence[Buffer],
+        buffers: list[Buffer],
         numbers: Sequence[float],
     ) -> None:
-        """An op has run. `buffers` has its operands' and then its results'."""
+        """An op has run. `buffers` has its operands' and then its results'.
+
+        An `Alias` may be put in the place of a result's.
+        """
 
     def read(self, variable: Value, data: Buffer) -> Buffer:
         """A variable is being read. The answer, perhaps an `Alias`, is used in place of `data`."""
