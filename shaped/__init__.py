@@ -1,6 +1,6 @@
 """Tensors and deep learning, in which a wrong shape is a type error."""
 
-from shaped import data, nn, optim, scalar
+from shaped import checkpoint, data, nn, optim, scalar
 from shaped.checking import checked
 from shaped.dims import Dim, One, Prod, Sum
 from shaped.dtypes import (
@@ -76,6 +76,7 @@ __all__ = [
     "bf16",
     "bool_",
     "checked",
+    "checkpoint",
     "data",
     "device",
     "f16",

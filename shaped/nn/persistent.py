@@ -7,7 +7,7 @@ from typing import Self
 from shaped.nn import tree
 from shaped.nn.parameter import Variable
 from shaped.nn.weights import files, fitting
-from shaped.nn.weights.entries import TRAINING
+from shaped.nn.weights.entries import of_model
 from shaped.nn.weights.naming import Names, Rename
 from shaped.result import Result, attempt
 
@@ -46,14 +46,12 @@ class Persistent(tree.Branch):
         """
         variables, problems = tree.contents(self).variables, fitting.Problems()
         with files.reading(Path(path)) as contents:
-            entries = contents.entries
-            if TRAINING in contents.metadata:
-                entries = {k: v for k, v in entries.items() if not k.startswith(f"{TRAINING}/")}
+            entries = of_model(contents.entries)
             found = fitting.match(
                 entries, variables, problems, rename=rename, transpose=transpose, ignore=ignore
             )
             problems.check(f"it does not fit this {type(self).__name__}, which is unchanged.")
-            staged = {x: fitting.stage(sources, x._spec) for x, sources in found.items()}
+            staged = fitting.stage(found)
         fitting.commit(staged)
         return self
 

@@ -12,6 +12,8 @@ from shaped.optim.settings import Setting, Settings
 class Adam(Optimizer):
     """Adam. Its `weight_decay` is an L2 penalty, added to the gradient."""
 
+    _kind = "Adam"
+
     betas = Setting[tuple[float, float]]()
     eps = Setting[float]()
 
@@ -42,6 +44,8 @@ class Adam(Optimizer):
 
 class AdamW(Adam):
     """Adam, with a `weight_decay` that shrinks the parameters directly."""
+
+    _kind = "AdamW"
 
     def __init__(
         self,

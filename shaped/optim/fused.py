@@ -1,7 +1,6 @@
 """One op that updates every parameter, so that an update is applied whole or not at all."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shaped.dtypes import Dtype, compute_type, f32, f64, i64
@@ -18,8 +17,7 @@ def _unchanged(*row: Any) -> Sequence[Any]:
     return row
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     """How one optimizer updates a parameter."""
 
     formula: Callable[..., Scalar]

@@ -1,9 +1,9 @@
 """What all optimizers share: checking gradients, keeping state, and applying an update whole."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, ClassVar, Literal, TypeAlias, TypedDict
 
 from shaped.dtypes import Floating, f16
 from shaped.errors import TapeError
@@ -15,6 +15,7 @@ from shaped.optim.scaling import LossScale
 from shaped.optim.schedules import Schedule
 from shaped.optim.settings import Setting, Settings, bounded, checked
 from shaped.result import Result, attempt
+from shaped.tensor import observing
 from shaped.tensor.dispatch import apply_all
 from shaped.tensor.gradients import Gradients
 from shaped.tensor.ops import conversion, creation
@@ -36,16 +37,20 @@ class Options(TypedDict, total=False):
     unused: Unused
 
 
-@dataclass(slots=True, eq=False)
 class State:
     """What an optimizer remembers of one parameter."""
 
-    group: Group | None
-    steps: int = 0
-    tensors: dict[str, Buffer] = field(default_factory=dict)
-    """Those that `fused.kept` lists. Each starts as zeros."""
-    fitted: Spec | None = None
-    """The parameter's spec when the tensors were last made to suit it."""
+    __slots__ = ("group", "steps", "suits", "tensors")
+
+    def __init__(
+        self, group: Group | None, steps: int = 0, tensors: dict[str, Buffer] | None = None
+    ) -> None:
+        self.group = group
+        self.steps = steps
+        self.tensors = tensors or {}
+        """Those that `fused.kept` lists. Each starts as zeros."""
+        self.suits: Spec | None = None
+        """The parameter's spec when the tensors were last fitted to it."""
 
     def __reduce__(self) -> tuple[type["State"], tuple[object, ...]]:
         return State, (self.group, self.steps, self.tensors)
@@ -61,6 +66,8 @@ class Optimizer(ABC):
     lr = Setting[float]()
     weight_decay = Setting[float]()
 
+    _kind: ClassVar[str]
+    """What checkpoints call it, whatever a subclass is named."""
     _rule: fused.Rule
 
     def __init__(self, model: Module, settings: Settings, options: Options) -> None:
@@ -82,6 +89,8 @@ class Optimizer(ABC):
         self._group_of = groups.assign(name, model, self._groups)
         self._states: dict[Parameter, State] = {}
         self._steps = 0
+        self._refits = 0
+        """How often state tensors have been replaced, which ends a recording of `update`."""
         for group in self._groups:
             self._settings_of(group)
         self._factor()
@@ -136,11 +145,14 @@ class Optimizer(ABC):
 
         op = fused.update(self._rule, len(parameters), self._loss_scale is not None)
         overwrite = {i: i for i, variable in enumerate(variables) if owns_memory(variable)}
-        numbers = self._advance(states)
+        if observing.active:
+            refits = self._refits
+            observing.observer().assumed(lambda: self._refits == refits)
+        numbers, undo = observing.live(functools.partial(self._advance, states))
         try:
             results = apply_all(op, [*variables, *gradients], numbers, overwrite)
         except BaseException:
-            self._retreat(states)
+            undo()
             raise
         for variable, result in zip(variables, results, strict=True):
             variable._rebind(result._data, variable._spec)
@@ -149,7 +161,7 @@ class Optimizer(ABC):
         """`update`, returning a device failure as an `Err`. Nothing has changed then."""
         return attempt(self.update, grads, unused=unused)
 
-    def _advance(self, states: Sequence[State]) -> list[float]:
+    def _advance(self, states: Sequence[State]) -> tuple[list[float], observing.Undo]:
         """Count one step for these parameters, and give its numbers. It is all that the host does.
 
         If this raises, nothing has been counted.
@@ -157,21 +169,21 @@ class Optimizer(ABC):
         factor, scale = self._factor(), self._loss_scale
         rows: dict[tuple[Group | None, int], Sequence[float]] = {}
         numbers: list[float] = []
+        group, steps = None, -1
         for state in states:
-            key = state.group, state.steps
-            if key not in rows:
-                settings = self._settings_of(state.group)
-                row = state.steps + 1.0, *self._row(settings["lr"] * factor, settings)
-                rows[key] = self._rule.coefficients(*row) if scale is None else row
-            numbers += rows[key]
+            if state.steps != steps or state.group is not group:
+                key = group, steps = state.group, state.steps
+                row = rows.get(key) or rows.setdefault(key, self._numbers(group, steps, factor))
+            numbers += row
         if scale is not None:
             numbers += scale._numbers
         self._count(states, 1)
-        return numbers
+        return numbers, lambda: self._count(states, -1)
 
-    def _retreat(self, states: Sequence[State]) -> None:
-        """Undo `_advance`."""
-        self._count(states, -1)
+    def _numbers(self, group: Group | None, taken: int, factor: float) -> Sequence[float]:
+        settings = self._settings_of(group)
+        row = taken + 1.0, *self._row(settings["lr"] * factor, settings)
+        return self._rule.coefficients(*row) if self._loss_scale is None else row
 
     def _count(self, states: Sequence[State], steps: int) -> None:
         self._steps += steps
@@ -195,6 +207,10 @@ class Optimizer(ABC):
         for name in group._settings.keys() - self._settings.keys():
             raise TypeError(f"{self._name}: has no {name}, which {group} sets")
         return self._settings | group._settings
+
+    def _variant(self) -> list[str]:
+        """The choices that were fixed when it was made."""
+        return [*self._rule.moments, *["loss_scale"] * (self._loss_scale is not None)]
 
     def _get(self, name: str) -> Any:
         return self._settings[name]
@@ -259,12 +275,12 @@ class Optimizer(ABC):
         spec, state = parameter._spec, self._states.get(parameter)
         if state is None:
             state = self._states[parameter] = State(self._group_of.get(parameter))
-        if state.fitted is not spec:
-            state.tensors = {
-                name: _fitted(state.tensors.get(name), wanted)
-                for name, wanted in self._kept(spec).items()
-            }
-            state.fitted = spec
+        if state.suits is not spec:
+            old, kept = state.tensors, self._kept(spec)
+            with observing.unobserved():
+                state.tensors = {name: fitted(old.get(name), kept[name]) for name in kept}
+            self._refits += state.suits is not None and old.keys() != kept.keys()
+            state.suits = spec
         return state
 
     def _kept(self, parameter: Spec) -> dict[str, Spec]:
@@ -280,7 +296,7 @@ class Optimizer(ABC):
         return f"{self._name}({settings})"
 
 
-def _fitted(tensor: Buffer | None, spec: Spec) -> Buffer:
+def fitted(tensor: Buffer | None, spec: Spec) -> Buffer:
     """A state tensor with this spec: the same one, converted in place, or else zeros."""
     if tensor is None:
         return Buffer(creation.zeros(spec.device, spec.shape, spec.dtype))  # type: ignore[arg-type]

@@ -12,6 +12,8 @@ from shaped.optim.settings import Setting, Settings
 class RMSprop(Optimizer):
     """Divides the gradient by its running root mean square, or if `centered`, by its deviation."""
 
+    _kind = "RMSprop"
+
     alpha = Setting[float]()
     eps = Setting[float]()
     momentum = Setting[float]()

@@ -5,6 +5,7 @@ from typing import Any
 from shaped.dtypes import compute_type, f32, i64
 from shaped.nn.parameter import Buffer
 from shaped.optim.settings import bounded, whole
+from shaped.tensor import observing
 from shaped.tensor.cpu import Cpu
 from shaped.tensor.dispatch import apply
 from shaped.tensor.gradients import Gradients
@@ -53,13 +54,14 @@ class LossScale:
     def _variables(self, device: Place) -> tuple[Buffer, Buffer]:
         """The scale and its streak, which follow the model to its device."""
         for variable in self._scale, self._streak:
-            if variable._spec.device is not device:
-                moved = conversion.to(variable, device)
-                variable._rebind(moved._data, moved._spec)
+            if variable._spec.device._joined(device) is None:
+                with observing.unobserved():
+                    moved = conversion.to(variable, device)
+                    variable._rebind(moved._data, moved._spec)
         return self._scale, self._streak
 
     def _backward(self, loss: Value) -> Gradients:
-        scale = conversion.to(self._scale, spec_of("backward", loss).device)
+        scale, _ = self._variables(spec_of("backward", loss).device)
         scaled = backward(apply(_rescale(False), (loss, scale)))
         return scaled._each(lambda gradient: apply(_rescale(True), (gradient, scale)))
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
 from shaped.optim.settings import bounded, whole
@@ -11,35 +10,33 @@ Schedule: TypeAlias = Callable[[int], float]
 """From the number of updates taken so far, the factor on every learning rate in the next."""
 
 
-@dataclass(frozen=True)
 class Warmup:
     """Rises in a straight line, from 1 / `steps` in the first update to 1 in update `steps`."""
 
-    steps: int
-
-    def __post_init__(self) -> None:
-        whole("Warmup", "steps", self.steps, least=0)
+    def __init__(self, steps: int, /) -> None:
+        self._steps = whole("Warmup", "steps", steps, least=0)
 
     def __call__(self, taken: int, /) -> float:
-        return (taken + 1) / self.steps if taken < self.steps else 1.0
+        return (taken + 1) / self._steps if taken < self._steps else 1.0
+
+    def __repr__(self) -> str:
+        return f"Warmup({self._steps})"
 
 
-@dataclass(frozen=True)
 class Cosine:
     """Warms up, falls along half a cosine to `floor` after `steps` updates in all, and stays."""
 
-    steps: int
-    _: KW_ONLY
-    warmup: int = 0
-    floor: float = 0.0
-
-    def __post_init__(self) -> None:
-        whole("Cosine", "warmup", self.warmup, least=0)
-        whole("Cosine", "steps, which include the warm-up,", self.steps, least=self.warmup + 1)
-        bounded("Cosine", "floor", self.floor, below=1)
+    def __init__(self, steps: int, /, *, warmup: int = 0, floor: float = 0.0) -> None:
+        self._start = whole("Cosine", "warmup", warmup, least=0)
+        self._end = whole("Cosine", "steps, which include the warm-up,", steps, least=warmup + 1)
+        self._floor = bounded("Cosine", "floor", floor, below=1)
+        self._warmup = Warmup(warmup)
 
     def __call__(self, taken: int, /) -> float:
-        if taken < self.warmup:
-            return Warmup(self.warmup)(taken)
-        progress = min((taken - self.warmup) / (self.steps - self.warmup), 1)
-        return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
+        if taken < self._start:
+            return self._warmup(taken)
+        progress = min((taken - self._start) / (self._end - self._start), 1)
+        return self._floor + (1 - self._floor) * (1 + math.cos(math.pi * progress)) / 2
+
+    def __repr__(self) -> str:
+        return f"Cosine({self._end}, warmup={self._start}, floor={self._floor})"

@@ -12,7 +12,7 @@ Settings: TypeAlias = dict[str, Any]
 
 def bounded(owner: str, name: str, value: object, below: float = math.inf) -> float:
     """`value`, if it is a number from 0 up to `below`."""
-    if not isinstance(value, numbers.Real):
+    if type(value) is not float and not isinstance(value, numbers.Real):
         raise TypeError(f"{owner}: {name} must be a number, not {type(value).__name__}")
     if not 0 <= float(value) < below:
         raise ValueError(f"{owner}: {name} must lie in [0, {below}), not at {value}")

@@ -12,6 +12,8 @@ from shaped.optim.settings import Setting, Settings
 class SGD(Optimizer):
     """Gradient descent, with optional momentum, Nesterov's look-ahead and an L2 penalty."""
 
+    _kind = "SGD"
+
     momentum = Setting[float]()
     dampening = Setting[float]()
 
@@ -38,6 +40,9 @@ class SGD(Optimizer):
             raise ValueError("SGD: nesterov needs a momentum, and no dampening")
         self._nesterov = float(nesterov)
         self._rule = fused.Rule(updates.sgd, self._velocity(), width=6)
+
+    def _variant(self) -> list[str]:
+        return [*super()._variant(), *["nesterov"] * bool(self._nesterov)]
 
     def _row(self, lr: float, settings: Settings) -> tuple[float, ...]:
         momentum = self._momentum(settings)

@@ -10,6 +10,7 @@ import zipfile
 import numpy as np
 import pytest
 
+import shaped.nn.weights.npz  # noqa: F401  So that importing it is not counted as a file's cost.
 from shaped import CheckpointError
 from tests.weights.holders import Holder, packed, refusal, snapshot, suffixes
 

@@ -1,9 +1,8 @@
 """What a weight file holds, whatever its format."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,8 +18,7 @@ TRAINING = "shaped.checkpoint"
 _CHUNK_BYTES = 1 << 19
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """An array in a file. Its values are read only when asked for, and never all at once."""
 
     shape: tuple[int, ...]
@@ -55,12 +53,16 @@ def _parts(array: Array, limit: int) -> Iterator[Array]:
             yield from _parts(row, limit)
 
 
-@dataclass
-class Contents:
+class Contents(NamedTuple):
     """A file's table of contents."""
 
-    entries: dict[str, Entry] = field(default_factory=dict)
-    metadata: dict[str, str] = field(default_factory=dict)
+    entries: dict[str, Entry]
+    metadata: dict[str, str]
+
+
+def of_model(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """The entries, without any training state."""
+    return {name: x for name, x in entries.items() if not name.startswith(f"{TRAINING}/")}
 
 
 class Stored(NamedTuple):

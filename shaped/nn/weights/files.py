@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from shaped.errors import CheckpointError
-from shaped.nn.weights import atomic, foreign, npz, safetensors
+from shaped.nn.weights import atomic, foreign, safetensors
 from shaped.nn.weights.entries import Contents, Stored, brief
 from shaped.tensor import arrays
 from shaped.tensor.ops.tracing import detach
@@ -71,10 +71,11 @@ def _single(path: Path, stack: ExitStack) -> Contents:
     file = _open(path, stack)
     head = file.read(64)
     file.seek(0)
-    # A header's length can begin like any signature, but its upper half is zeros.
-    if head[4:9] == b"\0\0\0\0{" or (head[8:9] == b"{" and not head.startswith(b"PK")):
+    if head[8:9] == b"{":  # This comes first, since a header's length can look like a signature.
         kind, contents = SAFETENSORS, safetensors.read(file)
     elif head.startswith(b"PK"):
+        from shaped.nn.weights import npz  # zipfile is slow to import.
+
         kind, contents = NPZ, npz.read(file)
     else:
         raise CheckpointError(f"it is {foreign.describe(head)}")
@@ -97,14 +98,14 @@ def _shards(index: Path, stack: ExitStack) -> Contents:
         ):
             raise CheckpointError(f"the shard {brief(shard)} is not a file beside the index")
 
-    whole, homes = Contents(), dict[str, str]()
+    whole, homes = Contents({}, {}), dict[str, str]()
     for shard in dict.fromkeys(places.values()):
         with _about(index.parent / shard):
             entries = _single(index.parent / shard, stack).entries
         for name in entries.keys() & homes.keys():
             raise CheckpointError(f"{brief(name)} is in both {homes[name]} and {shard}")
-        whole.entries |= entries
-        homes |= dict.fromkeys(entries, shard)
+        whole.entries.update(entries)
+        homes |= dict.fromkeys(entries, str(shard))
     for name, shard in places.items():
         if homes.get(name) != shard:
             raise CheckpointError(f"the index puts {brief(name)} in {shard}, which lacks it")
@@ -128,6 +129,8 @@ def write(
             raise CheckpointError(f"the name must end in {SAFETENSORS} or {NPZ}")
         with atomic.replacing(path) as file:
             if kind == NPZ:
+                from shaped.nn.weights import npz
+
                 npz.write(file, stored)
             else:
                 safetensors.write(file, stored, metadata or {})

@@ -1,7 +1,7 @@
 """Matching a file's entries with a model's variables, and reading them in: all, or none."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -10,12 +10,22 @@ from shaped.dims import describe
 from shaped.dtypes import Floating, Integer
 from shaped.errors import CheckpointError, OutOfMemory
 from shaped.ir import memory
-from shaped.nn.parameter import Variable
 from shaped.nn.weights.entries import Array, Entry, brief
 from shaped.nn.weights.naming import Names, Rename, Selection, renamer
 from shaped.tensor.spec import Spec
 
 _MAX_LISTED = 1000
+
+
+class Target(Protocol):
+    """What an entry is read into, such as a parameter."""
+
+    _spec: Spec
+
+    def _rebind(self, data: memory.Buffer, spec: Spec) -> None: ...
+
+
+Staged: TypeAlias = Mapping[Target, memory.Buffer]
 
 
 class Source(NamedTuple):
@@ -49,17 +59,18 @@ class Problems:
 
 def match(
     entries: Mapping[str, Entry],
-    variables: Mapping[str, Variable],
+    variables: Mapping[str, Target],
     problems: Problems,
     *,
     rename: Rename | None = None,
     transpose: Names = (),
     ignore: Names = (),
-) -> dict[Variable, list[Source]]:
+    convert: bool = True,
+) -> dict[Target, list[Source]]:
     """The entries of each variable. A tied one needs one, and may have one under each path."""
     path_of = renamer(rename)
     transposed, ignored = Selection("transpose", transpose), Selection("ignore", ignore)
-    found: dict[Variable, list[Source]] = {}
+    found: dict[Target, list[Source]] = {}
     taken: dict[str, str] = {}
     for name, entry in entries.items():
         if name in ignored or (path := path_of(name)) in ignored:
@@ -74,7 +85,7 @@ def match(
             )
         else:
             found.setdefault(variables[path], []).append(source)
-            compare(source, variables[path]._spec, problems)
+            _compare(source, variables[path]._spec, convert, problems)
 
     excused = {variable for path, variable in variables.items() if path in ignored}
     for path, variable in variables.items():
@@ -86,8 +97,8 @@ def match(
     return found
 
 
-def compare(source: Source, spec: Spec, problems: Problems) -> None:
-    """Note if an entry has the wrong shape for `spec`, or is another kind of number."""
+def _compare(source: Source, spec: Spec, convert: bool, problems: Problems) -> None:
+    """Note if an entry has the wrong shape for `spec`, or a dtype that is not to become its."""
     name, entry, transposed = source
     shape = _swapped(entry.shape) if transposed else entry.shape
     if shape != spec.layout.sizes:
@@ -105,7 +116,8 @@ def compare(source: Source, spec: Spec, problems: Problems) -> None:
         if issubclass(spec.dtype, Integer)
         else "b"
     )
-    if entry.dtype is None or entry.dtype.kind not in kinds:
+    exact = entry.dtype == spec.dtype.type
+    if entry.dtype is None or not (exact or (convert and entry.dtype.kind in kinds)):
         line = f"{name}: {brief(entry.dtype_name)} in the file, {spec.dtype.__name__} in the model"
         problems.add("of another dtype", line)
 
@@ -114,7 +126,12 @@ def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:-2], *shape[-2:][::-1])
 
 
-def stage(sources: Sequence[Source], spec: Spec) -> memory.Buffer:
+def stage(found: Mapping[Target, Sequence[Source]]) -> Staged:
+    """Read all values into new buffers, which changes nothing yet."""
+    return {target: _read(sources, target._spec) for target, sources in found.items()}
+
+
+def _read(sources: Sequence[Source], spec: Spec) -> memory.Buffer:
     """A new buffer with the values of the first source, which any others must agree with."""
     backend, layout = spec.device.backend, spec.layout
     data = backend.pool.allocate(layout.nbytes)
@@ -161,7 +178,7 @@ def _converted(values: Array, spec: Spec) -> Array:
     return result
 
 
-def commit(staged: Mapping[Variable, memory.Buffer]) -> None:
+def commit(staged: Staged) -> None:
     """Give each variable its new buffer, and the old ones back to the system. This cannot fail."""
     for variable, data in staged.items():
         variable._rebind(data, variable._spec)

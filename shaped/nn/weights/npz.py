@@ -42,7 +42,7 @@ def read(file: IO[bytes]) -> Contents:
         archive = zipfile.ZipFile(file)
     if any(name.endswith("data.pkl") for name in archive.namelist()):
         raise CheckpointError(f"it is {foreign.PICKLE}")
-    contents = Contents()
+    contents = Contents({}, {})
     for member in archive.infolist():
         name = member.filename.removesuffix(".npy")
         if name == member.filename:

@@ -1,0 +1,118 @@
+"""An optimizer's share of a checkpoint."""
+
+import copy
+from collections.abc import Mapping
+
+from shaped.checkpoint.record import GroupRecord, OptimizerRecord, tensor_name
+from shaped.errors import CheckpointError
+from shaped.ir import memory
+from shaped.nn.parameter import Buffer, Parameter, Variable
+from shaped.nn.weights.entries import brief
+from shaped.nn.weights.fitting import Problems, Target
+from shaped.optim import settings
+from shaped.optim.optimizer import Optimizer, State, fitted
+from shaped.tensor.spec import Spec
+from shaped.tensor.value import Value, new
+
+
+class OptimizerPart:
+    """The optimizer at `position` among those of a run, whose model has these `variables`."""
+
+    def __init__(self, opt: Optimizer, position: int, variables: Mapping[str, Variable]) -> None:
+        self._opt, self._position, self._variables = opt, position, variables
+        first = {variable: path for path, variable in reversed(list(variables.items()))}
+        own = opt.model.parameters()
+        for path in (path for path, parameter in own.items() if parameter not in first):
+            raise ValueError(
+                f"checkpoint: {opt._name} trains {path}, which is not in the model. "
+                "To save several models together, make them attributes of one module."
+            )
+        self._paths = {parameter: first[parameter] for parameter in own.values()}
+        self._restored: dict[Parameter, State] = {}
+
+    def record(self) -> OptimizerRecord:
+        """Its counts and settings."""
+        opt, paths = self._opt, self._paths
+        groups = [
+            GroupRecord([paths[p] for p in group._parameters if p in paths], group._settings)
+            for group in opt.groups
+        ]
+        steps = {path: opt._states[p].steps for p, path in paths.items() if p in opt._states}
+        return OptimizerRecord(
+            opt._kind, sorted(opt._variant()), opt.steps, opt._settings, groups, steps
+        )
+
+    def tensors(self) -> dict[str, Value]:
+        """Its tensors, as its next update would find them."""
+        tensors: dict[str, Value] = dict(self._loss_scale())
+        for parameter, path in self._paths.items():
+            if (state := self._opt._states.get(parameter)) is not None:
+                for name, spec in self._opt._kept(parameter._spec).items():
+                    tensor = fitted(copy.copy(state.tensors.get(name)), spec)
+                    tensors[tensor_name(self._position, name, path)] = tensor
+        return tensors
+
+    def _loss_scale(self) -> dict[str, Buffer]:
+        scale = self._opt.loss_scale
+        named = {} if scale is None else {"scale": scale._scale, "streak": scale._streak}
+        return {tensor_name(self._position, "loss_scale", name): x for name, x in named.items()}
+
+    def compare(self, saved: OptimizerRecord, problems: Problems) -> None:
+        """Note how the saved optimizer differs from this one, in what cannot be restored."""
+        mine, heading = self.record(), f"in optimizer {self._position}"
+        if (saved.kind, sorted(saved.variant)) != (mine.kind, mine.variant):
+            theirs, ours = (
+                f"{x.kind} with {', '.join(x.variant) or 'no state'}" for x in (saved, mine)
+            )
+            problems.add(heading, f"{brief(theirs)} in the file, and {ours} here")
+            return
+        if [{*map(self._variables.get, group.parameters)} for group in saved.groups] != [
+            {*map(self._variables.get, group.parameters)} for group in mine.groups
+        ]:
+            problems.add(heading, "the groups have other parameters than in the file")
+        for path in saved.parameter_steps:
+            if self._variables.get(path) not in self._paths:
+                problems.add(heading, f"{brief(path)} has state in the file, but is not trained")
+
+        tables = [saved.settings, *(group.settings for group in saved.groups)]
+        try:
+            names = {name for table in tables for name in settings.checked(mine.kind, table)}
+        except (TypeError, ValueError, OverflowError) as error:
+            raise CheckpointError(f"it is damaged: {brief(str(error))}") from None
+        if not names == saved.settings.keys() == mine.settings.keys():
+            raise CheckpointError(f"it is damaged: its settings are not those of {mine.kind}")
+        if min((saved.steps, *saved.parameter_steps.values())) < 0:
+            raise CheckpointError("it is damaged: a count of steps is negative")
+
+    def targets(self, saved: OptimizerRecord) -> dict[str, Target]:
+        """The tensors that the file must fill. The optimizer gets them in `commit`."""
+        targets: dict[str, Target] = dict(self._loss_scale())
+        for parameter, path in self._saved_paths(saved).items():
+            state = State(self._opt._group_of.get(parameter), saved.parameter_steps[path])
+            self._restored[parameter] = state
+            for name, spec in self._opt._kept(parameter._spec).items():
+                targets[tensor_name(self._position, name, path)] = _Slot(state, name, spec)
+        return targets
+
+    def commit(self, saved: OptimizerRecord) -> None:
+        """Take the saved state and settings."""
+        opt = self._opt
+        opt._steps, opt._settings = saved.steps, settings.checked(saved.kind, saved.settings)
+        for group, record in zip(opt.groups, saved.groups, strict=True):
+            group._settings = settings.checked(saved.kind, record.settings)
+        opt._states = self._restored
+        opt._refits += 1
+
+    def _saved_paths(self, saved: OptimizerRecord) -> dict[Parameter, str]:
+        found = ((self._variables.get(path), path) for path in saved.parameter_steps)
+        return {x: path for x, path in found if isinstance(x, Parameter)}
+
+
+class _Slot:
+    """A state tensor that is yet to be made, and so takes no memory before it has been read."""
+
+    def __init__(self, state: State, name: str, spec: Spec) -> None:
+        self._state, self._name, self._spec = state, name, spec
+
+    def _rebind(self, data: memory.Buffer, spec: Spec) -> None:
+        self._state.tensors[self._name] = Buffer(new(data, spec))  # type: ignore[arg-type]

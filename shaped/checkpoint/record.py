@@ -1,0 +1,108 @@
+"""All that a checkpoint holds besides tensors: a JSON record in the file's metadata.
+
+These classes are version 1 of the format, which docs/checkpoints.md specifies. Every later release
+must read it. A reader ignores keys that it does not know, so a key may be added if a run resumes
+rightly without it. Any other change needs a new version, which `decode` converts this one to.
+"""
+
+import json
+import typing
+from collections.abc import Mapping
+from types import UnionType
+from typing import Any, NamedTuple
+
+from shaped.errors import CheckpointError
+from shaped.nn.weights.entries import TRAINING, brief
+
+VERSION = 1
+
+
+class GroupRecord(NamedTuple):
+    """A parameter group."""
+
+    parameters: list[str]
+    settings: dict[str, Any]
+
+
+class OptimizerRecord(NamedTuple):
+    """An optimizer, but for its tensors."""
+
+    kind: str
+    variant: list[str]
+    steps: int
+    settings: dict[str, Any]
+    groups: list[GroupRecord]
+    parameter_steps: dict[str, int]
+
+
+class BatchesRecord(NamedTuple):
+    """A data set's batches, and the place in their epoch, if one is under way."""
+
+    examples: int
+    batch_size: int
+    total: int
+    shuffle: bool
+    seed: int | None
+    taken: int
+
+
+class Record(NamedTuple):
+    """A run."""
+
+    random: list[int]
+    """The random state of each rank."""
+    optimizers: list[OptimizerRecord]
+    batches: list[BatchesRecord]
+    extra: dict[str, Any]
+
+
+def tensor_name(optimizer: int, *parts: str) -> str:
+    """The entry that holds one of an optimizer's tensors."""
+    return "/".join((TRAINING, str(optimizer), *parts))
+
+
+def encode(record: Record) -> dict[str, str]:
+    """A file's metadata."""
+    return {TRAINING: json.dumps({"version": VERSION, **_as_json(record)})}
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        return {name: _as_json(field) for name, field in value._asdict().items()}
+    return list(map(_as_json, value)) if isinstance(value, list) else value
+
+
+def decode(metadata: Mapping[str, str]) -> Record:
+    """The record in a file's metadata, with every field of the declared type."""
+    if TRAINING not in metadata:
+        raise CheckpointError("it holds weights, but no training state. Read it with model.load.")
+    try:
+        fields = json.loads(metadata[TRAINING])
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"its record is not valid JSON: {error}") from None
+    version = _typed(_typed(fields, dict[str, Any], "record").get("version"), int, "record.version")
+    if version != VERSION:
+        raise CheckpointError(
+            f"it has format version {version}, and this release of shaped reads up to {VERSION}. "
+            "Upgrade shaped."
+        )
+    record: Record = _typed(fields, Record, "record")
+    return record
+
+
+def _typed(value: Any, kind: Any, place: str) -> Any:
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin is UnionType:
+        return None if value is None else _typed(value, args[0], place)
+    if origin is list and type(value) is list:
+        return [_typed(item, args[0], f"{place}[{i}]") for i, item in enumerate(value)]
+    if origin is dict and type(value) is dict:
+        return {key: _typed(item, args[1], f"{place}.{brief(key)}") for key, item in value.items()}
+    if hasattr(kind, "_fields") and type(value) is dict:
+        fields = typing.get_type_hints(kind).items()
+        return kind(*(_typed(value.get(name), x, f"{place}.{name}") for name, x in fields))
+    if type(value) is kind and (kind is not int or -(2**63) <= value < 2**63):
+        return value
+    raise CheckpointError(f"it is damaged: {place} cannot be {brief(value)}")

@@ -1,0 +1,146 @@
+"""Saving and restoring a run: its model, its optimizers, its batches and the random state."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from shaped.checkpoint import epochs, record
+from shaped.checkpoint.optimizers import OptimizerPart
+from shaped.data.batching import Batches
+from shaped.errors import CheckpointError
+from shaped.nn import tree
+from shaped.nn.module import Module
+from shaped.nn.parameter import Variable
+from shaped.nn.weights import files, fitting
+from shaped.nn.weights.entries import Entry, of_model
+from shaped.optim.optimizer import Optimizer
+from shaped.result import Result, attempt
+from shaped.tensor import generator
+from shaped.tensor.value import Value
+
+Part: TypeAlias = Optimizer | Batches[Any]
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: Module,
+    /,
+    *parts: Part,
+    extra: Mapping[str, object] | None = None,
+) -> None:
+    """Write all that a run needs to go on: the model, its optimizers and the random state.
+
+    If `data.batches` are among the parts, their place in the epoch is saved too. `extra` is any
+    JSON data of your own, such as the epoch's number. An old file stays whole until the new one is.
+    """
+    Run(model, parts).write(Path(path), [generator.draw(0)], extra)
+
+
+def restore(path: str | os.PathLike[str], model: Module, /, *parts: Part) -> dict[str, Any]:
+    """Put a run back as `save` found it, and return its `extra`. It takes the same parts.
+
+    If this raises, nothing has changed. To read the weights alone, use `model.load`.
+    """
+    saved = Run(model, parts).read(Path(path))
+    generator.seed(saved.random[0])
+    return saved.extra
+
+
+def try_restore(
+    path: str | os.PathLike[str], model: Module, /, *parts: Part
+) -> Result[dict[str, Any]]:
+    """`restore`, returning a device failure as an `Err`. Nothing has changed then."""
+    return attempt(restore, path, model, *parts)
+
+
+class Run:
+    """A model, with the optimizers and batches that train it."""
+
+    def __init__(self, model: Module, parts: Sequence[Part]) -> None:
+        if not isinstance(model, Module):
+            raise TypeError(f"checkpoint: takes a path and a model, not {type(model).__name__}")
+        for part in parts:
+            if not isinstance(part, Optimizer | Batches):
+                raise TypeError(
+                    f"checkpoint: takes optimizers and batches after the model, not "
+                    f"{type(part).__name__}. Make several models attributes of one module."
+                )
+        self._variables = tree.contents(model).variables
+        optimizers = (part for part in parts if isinstance(part, Optimizer))
+        self._optimizers = [OptimizerPart(x, i, self._variables) for i, x in enumerate(optimizers)]
+        self._batches = [part for part in parts if isinstance(part, Batches)]
+
+    def write(self, path: Path, random: list[int], extra: Mapping[str, object] | None) -> None:
+        """Save it, with the random state of each rank."""
+        if path.suffix.lower() in (files.NPZ, ".json"):
+            raise CheckpointError(f"{path}: a checkpoint is a safetensors file. Name it as one.")
+        tensors: dict[str, Value] = {**tree.distinct(self._variables, Variable)}
+        for part in self._optimizers:
+            tensors |= part.tensors()
+        optimizers = [part.record() for part in self._optimizers]
+        run = record.Record(random, optimizers, [*map(epochs.record, self._batches)], _plain(extra))
+        files.write(path, files.SAFETENSORS, tensors, record.encode(run))
+
+    def read(self, path: Path) -> record.Record:
+        """Restore all of it but the random state, or if this raises, none."""
+        with files.reading(path) as contents:
+            saved = record.decode(contents.metadata)
+            staged = self._stage(saved, contents.entries)
+        for part, optimizer in zip(self._optimizers, saved.optimizers, strict=True):
+            part.commit(optimizer)
+        for batches, epoch in zip(self._batches, saved.batches, strict=True):
+            epochs.commit(batches, epoch)
+        fitting.commit(staged)
+        return saved
+
+    def _stage(self, saved: record.Record, entries: Mapping[str, Entry]) -> fitting.Staged:
+        theirs = len(saved.optimizers), len(saved.batches)
+        if theirs != (ours := (len(self._optimizers), len(self._batches))):
+            raise CheckpointError(
+                f"it was saved with {_parts(*theirs)}, and restore was given {_parts(*ours)}. "
+                "To read the weights alone, use model.load."
+            )
+        if not saved.random:
+            raise CheckpointError("it is damaged: it has no random state")
+        problems, summary = fitting.Problems(), "it does not fit this run, which is unchanged."
+        for part, optimizer in zip(self._optimizers, saved.optimizers, strict=True):
+            part.compare(optimizer, problems)
+        for batches, epoch in zip(self._batches, saved.batches, strict=True):
+            epochs.compare(batches, epoch, problems)
+        # State has its parameter's shape, so a misfit is reported once, for the model.
+        fitting.match(of_model(entries), self._variables, problems, convert=False)
+        problems.check(summary)
+
+        targets: dict[str, fitting.Target] = dict(self._variables)
+        for part, optimizer in zip(self._optimizers, saved.optimizers, strict=True):
+            targets |= part.targets(optimizer)
+        found = fitting.match(entries, targets, problems, convert=False)
+        problems.check(summary)
+        return fitting.stage(found)
+
+
+def _parts(optimizers: int, batches: int) -> str:
+    return f"{optimizers} optimizer{'s' * (optimizers != 1)} and {batches} data.batches"
+
+
+def _plain(extra: Mapping[str, object] | None) -> dict[str, Any]:
+    """`extra` as it will be read back. JSON would turn other keys into strings without a word."""
+
+    def convert(value: object) -> object:
+        if isinstance(value, Mapping):
+            for key in (key for key in value if not isinstance(key, str)):
+                raise TypeError(f"save: the keys in extra must be strings, and {key!r} is not")
+            return {key: convert(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [convert(item) for item in value]
+        value = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(value, str | int | float | None):
+            raise TypeError(f"save: extra holds JSON data, not a {type(value).__name__}")
+        return value
+
+    if not isinstance(extra, Mapping | None):
+        raise TypeError(f"save: extra is a dict, not a {type(extra).__name__}")
+    return convert(extra or {})  # type: ignore[return-value]
