@@ -8,18 +8,22 @@ from shaped.shapes import matching
 
 def attention(op: str, q: Shape, k: Shape, v: Shape, mask: Shape | None = None) -> Shape:
     """The shape of the result. The leading axes of `k` and `v`, and the mask, may stretch."""
-    given = f"q is {describe(q)}, k is {describe(k)} and v is {describe(v)}"
+
+    def misfit(problem: str) -> ShapeError:
+        given = f"q is {describe(q)}, k is {describe(k)} and v is {describe(v)}"
+        return ShapeError(op, f"{problem}: {given}", q, k, v)
+
     if min(len(q), len(k), len(v)) < 2:
-        raise ShapeError(op, f"each operand needs an axis of positions and of features: {given}")
+        raise misfit("each operand needs an axis of positions and one of features")
     if dims.unify(q[-1], k[-1]) is None:
-        raise ShapeError(op, f"the last axes of q and k differ: {given}", q, k)
+        raise misfit("the last axes of q and k differ")
     keys = dims.unify(k[-2], v[-2])
     if keys is None:
-        raise ShapeError(op, f"k and v differ in their positions: {given}", k, v)
+        raise misfit("k and v differ in their positions")
     try:
         lead = matching.stretch(op, v[:-2], matching.stretch(op, k[:-2], q[:-2]))
     except ShapeError:
-        raise ShapeError(op, f"batch dims differ: {given}", q, k, v) from None
+        raise misfit("batch dims differ") from None
     scores = (*lead, q[-2], keys)
     try:
         matching.stretch(op, mask or (), scores)

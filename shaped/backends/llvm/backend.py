@@ -4,8 +4,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from shaped.backends.host import HostBackend
-from shaped.backends.llvm import convolution, entry, indexing, long_folds, map_plan, matmul, workers
+from shaped.backends.llvm import (
+    attention,
+    convolution,
+    entry,
+    indexing,
+    long_folds,
+    map_plan,
+    matmul,
+    workers,
+)
 from shaped.backends.llvm.frames import CHUNK, TASKS, Launch
+from shaped.composites.attention import Attending
 from shaped.composites.convolution import Convolving
 from shaped.errors import KernelError, bad_index
 from shaped.ir.backend import Kernel
@@ -42,6 +52,8 @@ class LlvmBackend(HostBackend):
                 return matmul.lower(primitive)
             case Convolving():
                 return convolution.lower(primitive)
+            case Attending():
+                return attention.lower(primitive, self.threads)
         return super().lower(primitive)
 
     def launch(self, primitive: Primitive) -> Launch:
@@ -53,6 +65,8 @@ class LlvmBackend(HostBackend):
                 return matmul.launch(primitive, self.threads)
             case Convolving():
                 return convolution.launch(primitive, self.threads)
+            case attention.Fused():
+                return attention.launch(primitive)
             case Gather():
                 return indexing.gather(primitive)
             case Scatter():

@@ -16,11 +16,13 @@ from shaped.dtypes import Dtype
 LINE = 64
 
 
+@memoized()
 def lanes_of(dtype: Dtype) -> int:
     """How many elements one register holds."""
     return compiler.host().vector_bytes // dtype.itemsize
 
 
+@memoized()
 def widest_panel() -> int:
     """How many vectors wide a panel may be, with enough rows' sums still in registers."""
     return 4 if compiler.host().registers == 32 else 2

@@ -1,0 +1,168 @@
+"""The softmax inside the attention kernel, and its gradient: a query to a lane, a key to a row."""
+
+import math
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from shaped.backends.llvm import render, vectors
+from shaped.backends.llvm.builder import Type, Value, Variable
+from shaped.backends.llvm.frames import KernelFunction
+from shaped.backends.llvm.strips import Matrix, Panel, lanes_of
+from shaped.backends.llvm.vectors import Access, computed_as
+from shaped.composites.attention import Attending
+from shaped.dtypes import Dtype, bool_, f32, f64, i32, i64
+from shaped.formulas import attention, random
+from shaped.ir import expr, scalar
+from shaped.ir.scalar import Scalar, where
+
+_DTYPES = {computed_as(dtype): dtype for dtype in (f32, f64, i32, i64, bool_)}
+
+
+class Style(NamedTuple):
+    """All that the code depends on."""
+
+    dtype: Dtype
+    mask: tuple[Dtype, Access] | None
+    """The mask's type, and how its queries lie."""
+    dropout: bool
+
+
+def _relative_weight(score: Scalar, peak: Scalar) -> Scalar:
+    """e^(score - peak). One too small to matter is 0, since subnormal products are very slow."""
+    gap = score - where(peak == -math.inf, 0, peak)
+    negligible = gap < math.log(np.finfo(score.dtype.type).tiny) / 2
+    return where(negligible, 0, scalar.exp(where(negligible, 0, gap)))
+
+
+class Scores:
+    """Writes the passes over a panel's scores into a kernel."""
+
+    def __init__(self, f: KernelFunction, style: Style, state: Value | None, keys: Value) -> None:
+        self.f, self.style, self.state, self.keys = f, style, state, keys
+        self.lanes = lanes_of(style.dtype)
+        self.kind = Type(computed_as(style.dtype), self.lanes)
+        self.scale, self.rate = (
+            render.cast(f.splat(f.word(Type("double")), self.lanes), f64, style.dtype) for _ in "sr"
+        )
+
+    @staticmethod
+    def words(work: Attending) -> tuple[int, ...]:
+        """What it reads from the frame."""
+        return struct.unpack("2q", struct.pack("2d", work.scale, work.dropout))
+
+    def weigh(
+        self,
+        scores: Matrix,
+        mask: Matrix | None,
+        cut: Panel,
+        earlier: Value,
+        first_sees: Value,
+        rows: Value,
+        slopes: Matrix | None = None,
+    ) -> None:
+        """Turn raw scores into weights, and any gradients of those into those of the scores.
+
+        `earlier` queries belong to other heads. The panel's first query sees `first_sees` keys,
+        each of the others one more, and none more than `rows`.
+        """
+        f = self.f
+        with f.loop(0, cut.columns, self.lanes) as j:
+            query, column = cut.start + j, _Column(scores.at(0, j), self.kind)
+            real = vectors.first_lanes(f, cut.columns - j, self.lanes)
+            peak = self._mask(column, mask and mask.at(query, 0), real, first_sees + j, rows)
+            total = Variable(f.constant(0, self.kind))
+            with f.loop(0, rows) as key:
+                column[key] = weight = self._formula(_relative_weight, column[key], peak)
+                total.value = f.binary("fadd", total.value, weight)
+            factor = self._formula(lambda x: 1 / where(x == 0, 1, x), total.value)
+            drop = self._dropout(earlier + query)
+            if slopes is None:
+                with f.loop(0, rows) as key:
+                    column[key] = drop(f.binary("fmul", column[key], factor), key)
+            else:
+                self._pull_back(
+                    column, _Column(slopes.at(0, j), self.kind), real, factor, drop, rows
+                )
+
+    def _mask(
+        self, column: "_Column", mask: Matrix | None, real: Value, first_sees: Value, rows: Value
+    ) -> Value:
+        """Scale and mask the scores, and give the largest. A NaN shows later, in the sum."""
+        f, peak = self.f, Variable(self.f.constant(-math.inf, self.kind))
+        hidden, iota = f.constant(-math.inf, self.kind), f.integers(range(self.lanes))
+        with f.loop(0, rows) as key:
+            score = f.binary("fmul", f.select(real, column[key], 0), self.scale)
+            if mask and self.style.mask:
+                (dtype, access), place = self.style.mask, mask.at(0, key).start
+                kind = Type(vectors.stored_as(dtype), self.lanes)
+                offsets = vectors.lane_offsets(f, mask.row_step, self.lanes)
+                given = vectors.widened(vectors.read(f, kind, place, access, offsets, real), dtype)
+                score = self._formula(attention.masked, score, given)
+            blind = f.intrinsic("smax", key - first_sees, f.constant(-1))
+            sees = iota > f.splat(f.smaller(blind, self.lanes).to("trunc", "i32"), self.lanes)
+            column[key] = score = f.select(sees, score, hidden)
+            peak.value = f.select(f.compare("fcmp ogt", score, peak.value), score, peak.value)
+        return peak.value
+
+    def _pull_back(
+        self,
+        column: "_Column",
+        slopes: "_Column",
+        real: Value,
+        factor: Value,
+        drop: Callable[[Value, Value], Value],
+        rows: Value,
+    ) -> None:
+        f, mean = self.f, Variable(self.f.constant(0, self.kind))
+        with f.loop(0, rows) as key:
+            column[key] = weight = f.binary("fmul", column[key], factor)
+            slopes[key] = slope = drop(f.select(real, slopes[key], 0), key)
+            mean.value = f.intrinsic("fmuladd", weight, slope, mean.value)
+        with f.loop(0, rows) as key:
+            factors = column[key], slopes[key], mean.value, self.scale
+            slopes[key] = self._formula(lambda p, g, mean, scale: p * (g - mean) * scale, *factors)
+            if self.style.dropout:
+                column[key] = drop(column[key], key)
+
+    def _dropout(self, query: Value) -> Callable[[Value, Value], Value]:
+        """What applies the dropout of one key, to the queries from `query`."""
+        f, state = self.f, self.state
+        if state is None:
+            return lambda x, key: x
+        starts = f.splat(query * self.keys, self.lanes) + vectors.lane_offsets(
+            f, self.keys, self.lanes
+        )
+        states = f.splat(state, self.lanes) + starts * random.GAMMA
+        return lambda x, key: self._formula(
+            random.dropout, x, states, self.rate, counter=f.splat(key, self.lanes)
+        )
+
+    def _formula(
+        self, formula: Callable[..., Scalar], *args: Value, counter: Value | None = None
+    ) -> Value:
+        inputs = [scalar.element(i, _DTYPES[x.type.element]) for i, x in enumerate(args)]
+        (result,) = expr.inline([formula(*inputs).expr])
+        values = {x.expr: arg for x, arg in zip(inputs, args, strict=True)}
+        if counter is not None:
+            values[scalar.counter().expr] = counter
+        for node in expr.walk([result]):
+            if node not in values:
+                operands = [values[arg] for arg in node.args]
+                values[node] = render.operation(self.f, node, operands, self.lanes)
+        return values[result]
+
+
+class _Column:
+    """One vector of each row."""
+
+    def __init__(self, matrix: Matrix, kind: Type) -> None:
+        self.matrix, self.kind = matrix, kind
+
+    def __getitem__(self, row: Value) -> Value:
+        return row.function.load(self.kind, self.matrix.at(row, 0).start)
+
+    def __setitem__(self, row: Value, value: Value) -> None:
+        row.function.store(value, self.matrix.at(row, 0).start)
