@@ -33,6 +33,7 @@ from shaped.errors import (
     ShapeError,
     TapeError,
 )
+from shaped.replay import RecordingWarning, jit
 from shaped.result import Err, Ok, Result, attempt
 from shaped.tensor import functions as _functions
 from shaped.tensor.cpu import Cpu
@@ -66,6 +67,7 @@ __all__ = [
     "One",
     "OutOfMemory",
     "Prod",
+    "RecordingWarning",
     "Result",
     "ShapeError",
     "ShapedError",
@@ -87,6 +89,7 @@ __all__ = [
     "i16",
     "i32",
     "i64",
+    "jit",
     "nn",
     "optim",
     "pointwise",

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from shaped.autodiff.marks import Mark, Marks
 from shaped.errors import TapeError
@@ -63,17 +63,29 @@ History: TypeAlias = Node | Marks | None
 """What a value remembers: its place on a tape, the parameters it used off the tape, or nothing."""
 
 
+def now() -> int:
+    """A time that is after every node so far, and before all later ones."""
+    return next(_clock)
+
+
 def reverse(
     root: Node, seed: G, add: Callable[[G, G], G], *, keep: bool, trace: bool
 ) -> dict[Source, G]:
     """The gradient of `root` in each source that it reaches."""
+    return cast("dict[Source, G]", reverse_to(-1, root, seed, add, keep=keep, trace=trace))
+
+
+def reverse_to(
+    start: int, root: Node, seed: G, add: Callable[[G, G], G], *, keep: bool, trace: bool
+) -> dict[Node, G]:
+    """`reverse`, which stops at the nodes from before the time `start`, and gives theirs too."""
     pending = {root: seed}
-    found: dict[Source, G] = {}
-    for node in _ancestry(root):
+    found: dict[Node, G] = {}
+    for node in _ancestry(root, start):
         gradient = pending.pop(node)
-        if isinstance(node, Source):
+        if isinstance(node, Source) or node.time < start:
             found[node] = gradient
-        if node.parents:
+        if node.parents and node.time > start:
             for parent, share in zip(node.parents, node.pull(gradient, trace), strict=True):
                 pending[parent] = add(pending[parent], share) if parent in pending else share
             if not keep:
@@ -81,7 +93,7 @@ def reverse(
     return found
 
 
-def _ancestry(root: Node) -> list[Node]:
+def _ancestry(root: Node, start: int) -> list[Node]:
     """Every node that `root` reaches, latest first. It raises before anything has been freed."""
     seen, stack = {root}, [root]
     while stack:
@@ -96,7 +108,7 @@ def _ancestry(root: Node) -> list[Node]:
                 "backward: a parameter has changed since the loss was computed from it. Compute "
                 "the loss again, or detach() what is carried over from before the change."
             )
-        for parent in node.parents:
+        for parent in node.parents if node.time > start else ():
             if parent not in seen:
                 seen.add(parent)
                 stack.append(parent)

@@ -120,6 +120,34 @@ class Matmul(Primitive):
 
 
 @dataclass(frozen=True)
+class MatmulThen(Primitive):
+    """A product, and a pointwise map over its result, which need never be stored.
+
+    The result is the map's first input. The buffers are the product's inputs, and then the map's
+    others. The map has no counters, and its outputs may share buffers with its inputs.
+    """
+
+    product: Matmul
+    finish: Map
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [*self.product.layouts[:-1], *self.finish.layouts[1:]]
+
+    @property
+    def number_types(self) -> tuple[Dtype, ...]:
+        return self.finish.numbers
+
+    def decompose(self) -> "Program":
+        """The one and then the other."""
+        slots, factors = list(map(Ref, range(len(self.layouts)))), len(self.product.layouts) - 1
+        multiply = Step(self.product, (*slots[:factors], Ref(SCRATCH)))
+        numbers = tuple(range(len(self.finish.numbers)))
+        finish = Step(self.finish, (Ref(SCRATCH), *slots[factors:]), numbers)
+        return Program((multiply, finish), self.product.out.nbytes)
+
+
+@dataclass(frozen=True)
 class Scan(Primitive):
     """Running sums along the last axis. An exclusive scan leaves out each element's own value."""
 

@@ -25,6 +25,7 @@ from shaped.ir.primitives import (
     Gather,
     Map,
     Matmul,
+    MatmulThen,
     Primitive,
     Program,
     Ref,
@@ -50,6 +51,8 @@ class LlvmBackend(HostBackend):
                 return long_folds.in_pieces(primitive)
             case Matmul():
                 return matmul.lower(primitive)
+            case MatmulThen():
+                return matmul.lower_finished(primitive)
             case Convolving():
                 return convolution.lower(primitive)
             case Attending():
@@ -63,6 +66,8 @@ class LlvmBackend(HostBackend):
                 return map_plan.launch(primitive)
             case Matmul():
                 return matmul.launch(primitive, self.threads)
+            case matmul.Finishing(product, finish):
+                return matmul.launch(product, self.threads, finish)
             case Convolving():
                 return convolution.launch(primitive, self.threads)
             case attention.Fused():

@@ -16,10 +16,10 @@ from typing import NamedTuple
 from shaped.backends.llvm.builder import I64, POINTER, Function, Type, Value, Variable
 
 WORD = 8
-CODE, TASKS, CHUNK, LENGTH = range(4)
-"""The header: the kernel's address, its tasks, how many a thread takes at once, and the frame's
-length in bytes."""
-_HEADER = 4
+CODE, TASKS, CHUNK, LENGTH, _BUFFERS, _NUMBERS = range(6)
+"""The header: the kernel's address, its tasks, how many a thread takes at once, the frame's length
+in bytes, and how many buffers and numbers it has."""
+_HEADER = 6
 
 _CYCLES_PER_CHUNK = 12_000  # Handing out a chunk costs a few hundred.
 _CHUNKS_PER_THREAD = 8
@@ -46,7 +46,15 @@ class Launch(NamedTuple):
         shared = threads > 1 and chunks > 2
         chunk = max(-(-self.tasks // chunks), self.grain) if shared else self.tasks
         body = [*(word for place in buffers for word in place), *numbers, *self.words]
-        return [self.code, self.tasks, chunk, (_HEADER + len(body)) * WORD, *body]
+        return [
+            self.code,
+            self.tasks,
+            chunk,
+            (_HEADER + len(body)) * WORD,
+            len(buffers),
+            len(numbers),
+            *body,
+        ]
 
 
 class KernelFunction(Function):
@@ -55,12 +63,12 @@ class KernelFunction(Function):
     def __init__(self) -> None:
         super().__init__(POINTER, POINTER, I64, I64)
         self._frame, self._slots, self.start, self.stop = self.arguments
-        self._words_read = _HEADER
+        self._cursor, self._words_read = self._frame, _HEADER
 
     def word(self, kind: Type = I64) -> Value:
         """The next word of the frame."""
         self._words_read += 1
-        return self.load(kind, self._frame + (self._words_read - 1) * WORD)
+        return self.load(kind, self._cursor + (self._words_read - 1) * WORD)
 
     def words(self, count: int) -> list[Value]:
         """The next `count` words of the frame."""
@@ -73,6 +81,29 @@ class KernelFunction(Function):
     def buffer(self) -> Value:
         """The address of the next buffer."""
         return self.number(POINTER) + self.word()
+
+    def skip_operands(self) -> tuple[Value, Value]:
+        """Go straight to the words, and give how many buffers and numbers come before them."""
+        buffers, numbers = self._header(_BUFFERS), self._header(_NUMBERS)
+        self._cursor, self._words_read = self._frame + (buffers * 2 + numbers) * WORD, _HEADER
+        return buffers, numbers
+
+    def buffer_at(self, position: Value) -> Value:
+        """The address of a buffer whose position is known only as the kernel runs."""
+        slot, offset = (self._header(position * 2 + (_HEADER + i)) for i in range(2))
+        return self.load(POINTER, self._slots + slot * WORD) + offset
+
+    def number_at(self, position: Value) -> Value:
+        """The bits of a number whose position is known only as the kernel runs."""
+        slot = self._header(self._header(_BUFFERS) * 2 + position + _HEADER)
+        return self.load(I64, self._slots + slot * WORD)
+
+    def remaining_words(self) -> Value:
+        """The address of the next word."""
+        return self._cursor + self._words_read * WORD
+
+    def _header(self, position: Value | int) -> Value:
+        return self.load(I64, self._frame + position * WORD)
 
     def fault(self, index: Value) -> None:
         """Report an index that is out of range. It is never 0, since no empty axis is indexed."""

@@ -6,32 +6,69 @@ repay. Here each element is summed in one order, whatever the number of threads.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-from shaped.backends.llvm import compiler
-from shaped.backends.llvm.builder import I1, POINTER, VOID, Type, Value
-from shaped.backends.llvm.frames import KernelFunction, Launch, advanced
+from shaped.backends.llvm import map_plan
+from shaped.backends.llvm.frames import Launch
+from shaped.backends.llvm.matmul_kernel import (
+    MAX_DEPTH,
+    MAX_ROWS,
+    MAX_SLOTS,
+    compile_product,
+    edge_pitch,
+)
 from shaped.backends.llvm.matmul_tiles import (
     TILE_ROWS,
-    UNROLL,
+    WATCHED,
     Order,
     compile_pack,
     compile_tile,
     lanes_of,
     widest_panel,
 )
-from shaped.caching import memoized
 from shaped.dtypes import Dtype, Floating, compute_type
 from shaped.ir.layout import Layout, coalesce
-from shaped.ir.primitives import SCRATCH, Matmul, Program, Ref, Step, aligned, copy
-
-_MAX_DEPTH = 256
-"""The most rows of B in a panel."""
-_MAX_ROWS = 192
-"""The most rows of A that one packing of a panel serves."""
+from shaped.ir.primitives import (
+    SCRATCH,
+    Map,
+    Matmul,
+    MatmulThen,
+    Primitive,
+    Program,
+    Ref,
+    Step,
+    aligned,
+    copy,
+)
 
 _PANELS_PER_PACK = 3
 """The fewest panels that repay packing a block of A."""
+_CACHED_BYTES = 1 << 18
+"""A result smaller than this is likely to meet its finishing map's operands in cache."""
+
+
+@dataclass(frozen=True)
+class Finishing(Primitive):
+    """A `MatmulThen` that the tiles suit. It has a buffer for partial sums after the product's."""
+
+    product: Matmul
+    finish: Map
+
+    @property
+    def number_types(self) -> tuple[Dtype, ...]:
+        return self.finish.numbers
+
+
+def lower_finished(work: MatmulThen) -> Program:
+    """The program for a product and the map that finishes it."""
+    product, finish = work.product, work.finish
+    operands = len(finish.layouts) + len(finish.numbers)
+    if lower(product) or len(product.out.sizes) > 2 or operands > MAX_SLOTS:
+        return work.decompose()
+    slots = list(map(Ref, range(len(work.layouts))))
+    slots.insert(len(product.layouts) - 1, Ref(SCRATCH))
+    step = Step(Finishing(product, finish), tuple(slots), tuple(range(len(finish.numbers))))
+    return Program((step,), product.out.nbytes if product.a.sizes[-1] > MAX_DEPTH else 1)
 
 
 def lower(work: Matmul) -> Program | None:
@@ -68,200 +105,66 @@ def _in_f32(work: Matmul) -> Program:
     return Program(tuple(steps), used)
 
 
-def launch(work: Matmul, threads: int) -> Launch:
+def launch(work: Matmul, threads: int, finish: Map | None = None) -> Launch:
     """Each task is one panel's columns, for a block of rows of one matrix in the batch."""
     a, b, out = work.a, work.b, work.out
     dtype, (*batch, m, n), k = out.dtype, out.sizes, a.sizes[-1]
     lanes, size = lanes_of(dtype), dtype.itemsize
     columns = widest_panel() * lanes
     panels = -(-n // columns)
-    layouts = [x for x in (a, b, work.bias, out) if x is not None]
+    layouts = (a, b, work.bias or out, out)
     loops = coalesce(batch, [x.strides for x in layouts])
 
     shares = -(-2 * threads // max(math.prod(batch) * panels, 1)) if threads > 1 else 1
-    rows = _even_part(m, min(_MAX_ROWS, max(-(-m // shares), 4 * TILE_ROWS)), TILE_ROWS)
-    order = (
-        Order.COLUMNS
-        if b.strides[-1] == 1
-        else Order.DEPTH
-        if b.strides[-2] == 1
-        else Order.NEITHER
-    )
+    rows = _even_part(m, min(MAX_ROWS, max(-(-m // shares), 4 * TILE_ROWS)), TILE_ROWS)
+    adjacent = {b.strides[-2]: Order.DEPTH, b.strides[-1]: Order.COLUMNS}
     # Walking a transposed A takes a new cache line, and soon a new page, at every step.
-    packs_a = a.strides[-2] == 1 and a.strides[-1] > _MAX_ROWS and panels >= _PANELS_PER_PACK
+    packs_a = a.strides[-2] == 1 and a.strides[-1] > MAX_ROWS and panels >= _PANELS_PER_PACK
+    watches = finish is not None and out.nbytes > _CACHED_BYTES
     last_width = -(-(n - (panels - 1) * columns) // lanes)
+    widths = widest_panel() if panels > 1 else last_width, last_width
     words = [
-        compile_pack(dtype, order),
-        compile_tile(dtype, widest_panel() if panels > 1 else last_width),
-        compile_tile(dtype, last_width),
+        compile_pack(dtype, adjacent.get(1, Order.NEITHER)),
+        *(compile_tile(dtype, x, True) if watches else compile_tile(dtype, x) for x in widths),
         compile_pack(dtype, Order.COLUMNS) if packs_a else 0,
-        *(m, n, k, rows, _even_part(k, _MAX_DEPTH, lanes)),
+        *(m, n, k, rows, _even_part(k, MAX_DEPTH, lanes), work.bias is not None),
         *(stride * size for x in layouts for stride in x.strides[-2:]),
     ]
     for loop in loops:
         words += [loop.size, *(step * size for step in loop.steps)]
-    code = _compile(dtype, len(loops), work.bias is not None)
-    tasks = math.prod(batch) * -(-m // rows) * panels
-    return Launch(
-        code, tasks, out.elements * k / lanes / 1.5, words, grain=_PANELS_PER_PACK if packs_a else 1
-    )
+    if finish is not None:
+        words += _finishing_words(finish, columns)
+    tasks, cycles = math.prod(batch) * -(-m // rows) * panels, out.elements * k / lanes / 1.5
+    grain = _PANELS_PER_PACK if packs_a else 1
+    return Launch(compile_product(dtype, len(loops)), tasks, cycles, words, grain=grain)
+
+
+def _finishing_words(finish: Map, columns: int) -> list[int]:
+    (m, n), (product, *others) = finish.sizes, finish.layouts
+    like_product = [2 + i for i, x in enumerate(others) if x == product] or [1]
+    watched = [product.strides[0] * product.dtype.itemsize, *(like_product * WATCHED)[:WATCHED]]
+    steps = [stride * x.dtype.itemsize for x in others for stride in x.strides]
+    buffers = [(1 + i, 0) for i in range(1 + len(others))]
+    numbers = range(1 + len(buffers), 1 + len(buffers) + len(finish.numbers))
+
+    starts, frames = [], list[int]()
+    for height in (TILE_ROWS, m % TILE_ROWS or TILE_ROWS):
+        for width in (min(columns, n), n % columns or columns):
+            tile = Layout(product.dtype, (height, width), (edge_pitch(product.dtype), 1))
+            _, *cut = (
+                x._replace(sizes=tuple(map(min, x.sizes, tile.sizes))) for x in finish.layouts
+            )
+            inputs, outputs = (
+                (tile, *cut[: len(finish.inputs) - 1]),
+                tuple(cut[len(finish.inputs) - 1 :]),
+            )
+            part = replace(finish, sizes=tile.sizes, inputs=inputs, outputs=outputs)
+            starts.append(len(watched) + 4 + len(steps) + len(frames))
+            frames += map_plan.launch(part).frame(buffers, numbers, threads=1)
+    return [*watched, *starts, *steps, *frames]
 
 
 def _even_part(total: int, most: int, multiple: int) -> int:
     """The size of the fewest equal parts of about `most` that cover `total`."""
     part = -(-total // -(-total // most))
     return -(-part // multiple) * multiple
-
-
-@memoized()
-def _compile(dtype: Dtype, batch_loops: int, has_bias: bool) -> int:
-    return compiler.load(_Product(dtype, batch_loops, has_bias))
-
-
-class _Rows(NamedTuple):
-    """A matrix whose rows start `step` bytes apart."""
-
-    start: Value
-    step: Value
-
-    def at(self, row: Value, offset: Value | int = 0) -> "_Rows":
-        return _Rows(self.start + row * self.step + offset, self.step)
-
-    def unless(self, condition: Value, other: "_Rows") -> "_Rows":
-        return _Rows(
-            *(condition.function.select(condition, b, a) for a, b in zip(self, other, strict=True))
-        )
-
-
-class _Product(KernelFunction):
-    """for each block of rows:  for each block of depth:  for each panel:  for each tile"""
-
-    def __init__(self, dtype: Dtype, batch_loops: int, has_bias: bool) -> None:
-        super().__init__()
-        self.size, self.lanes = dtype.itemsize, lanes_of(dtype)
-        self.columns = widest_panel() * self.lanes
-        bases = [self.buffer() for _ in range(3 + has_bias)]
-        self.pack_b, self.full_tile, self.last_tile, self.pack_a = (
-            self.word(POINTER) for _ in range(4)
-        )
-        m, self.n, self.k, rows, self.depth = self.words(5)
-        self.strides = [self.words(2) for _ in bases]
-        batch = [(self.word(), self.words(len(bases))) for _ in range(batch_loops)]
-
-        row = Type("i8", self.columns * self.size)
-        self.panel = self.stack(row, _MAX_DEPTH)
-        self.block = self.stack(Type("i8", self.size), _MAX_DEPTH * _MAX_ROWS)
-        self.edge = _Rows(self.stack(row, TILE_ROWS), self.constant(row.lanes))
-        self.zeros = _Rows(self.stack(row), self.constant(0))
-        # The edge's spare lanes take part in sums, where a stray subnormal would be slow.
-        for place in (
-            self.zeros.start,
-            *(self.edge.start + i * row.lanes for i in range(TILE_ROWS)),
-        ):
-            self.store(self.constant(0, row), place)
-
-        blocks, panels = (m + rows - 1) // rows, (self.n + (self.columns - 1)) // self.columns
-        with self.tasks([*(size for size, _ in batch), blocks, panels]) as (outer, first, last):
-            starts = advanced(bases, outer, [steps for _, steps in batch])
-            a, b, *bias, out = map(_Rows, starts, [step for step, _ in self.strides])
-            i = outer[-1] * rows
-            with self.loop(0, self.k, self.depth) as k:
-                self._pass(
-                    a.at(i),
-                    b,
-                    [x.at(i) for x in bias],
-                    out.at(i),
-                    self.smaller(m - i, rows),
-                    k,
-                    (first, last),
-                )
-
-    def _pass(
-        self,
-        a: _Rows,
-        b: _Rows,
-        bias: list[_Rows],
-        out: _Rows,
-        rows: Value,
-        k: Value,
-        panels: tuple[Value, Value],
-    ) -> None:
-        """Add the part of the sum that starts at depth `k`, to `rows` rows of some panels."""
-        depth, column_step = self.smaller(self.k - k, self.depth), self.strides[1][1]
-        left = self._left(a, k, rows, depth)
-        first, last = (panel * self.columns for panel in panels)
-        with self.loop(first, last, self.columns) as j:
-            columns = self.smaller(self.n - j, self.columns)
-            right = b.at(k, j * column_step)
-            self.call(
-                self.pack_b, VOID, self.panel, right.start, depth, columns, b.step, column_step
-            )
-            wraps = j + self.columns >= last
-            following = b.at(k, (j + self.columns) * column_step).unless(
-                wraps, b.at(k + depth, first * column_step)
-            )
-            tile = self.select(self.n - j > self.columns, self.full_tile, self.last_tile)
-            with self.loop(0, rows, TILE_ROWS) as i:
-                target, count = out.at(i, j * self.size), self.smaller(rows - i, TILE_ROWS)
-                addend = target.unless(
-                    k.equals(0), bias[0].at(i, j * self.size) if bias else self.zeros
-                )
-                ahead = self._ahead(following, i // TILE_ROWS, depth)
-                factors = (*left[0].at(i), left[1], *ahead, count, self.panel, depth)
-                self._tile(tile, target, addend, factors, count, columns)
-
-    def _left(self, a: _Rows, k: Value, rows: Value, depth: Value) -> tuple[_Rows, Value]:
-        """A block of A, packed if that was asked for, and its step in depth."""
-        step = self.strides[0][1]
-        start = a.start + k * step
-
-        def packed() -> list[Value]:
-            self.call(self.pack_a, VOID, self.block, start, depth, rows, step, a.step)
-            return [self.block, (rows + (self.lanes - 1) & -self.lanes) * self.size]
-
-        as_it_is = self.pack_a.to("ptrtoint", "i64").equals(0)
-        first, depth_step = self.either(as_it_is, lambda: [start, step], packed)
-        return _Rows(first, a.step), depth_step
-
-    def _ahead(self, following: _Rows, tile: Value, depth: Value) -> _Rows:
-        """The part of the next panel that one tile prefetches. The first tiles cover it all."""
-        column_step, lines = self.strides[1][1], self.columns * self.size // 64
-        along_rows = _Rows(
-            following.at(tile // lines * (depth // UNROLL), tile % lines * 64).start, following.step
-        )
-        along_depth = _Rows(following.start + tile * 64, column_step)
-        adjacent = column_step.equals(self.size)
-        needed = self.select(adjacent, self.constant(lines * UNROLL), depth * self.size // 64 + 1)
-        return along_depth.unless(adjacent, along_rows).unless(tile >= needed, self.zeros)
-
-    def _tile(
-        self,
-        tile: Value,
-        out: _Rows,
-        addend: _Rows,
-        factors: tuple[Value, ...],
-        rows: Value,
-        columns: Value,
-    ) -> None:
-        """One tile. If its last vector would cross the end of a row, it works in `edge` instead."""
-
-        def copy_rows(target: _Rows, source: _Rows) -> None:
-            with self.loop(0, rows) as i:
-                places = target.at(i).start, source.at(i).start
-                self.call(
-                    "llvm.memcpy.p0.p0.i64",
-                    VOID,
-                    *places,
-                    columns * self.size,
-                    self.constant(0, I1),
-                )
-
-        def directly() -> None:
-            self.call(tile, VOID, *out, *addend, *factors)
-
-        def by_way_of_edge() -> None:
-            copy_rows(self.edge, addend)
-            self.call(tile, VOID, *self.edge, *self.edge, *factors)
-            copy_rows(out, self.edge)
-
-        self.either((columns & self.lanes - 1).equals(0), directly, by_way_of_edge)

@@ -25,6 +25,8 @@ def widest_panel() -> int:
 
 TILE_ROWS = 6
 UNROLL = 4
+WATCHED = 3
+"""How many matrices a tile can prefetch its own part of."""
 
 
 class Order(enum.Enum):
@@ -87,16 +89,18 @@ def _transposed(f: Function, rows: list[Value]) -> list[Value]:
 
 
 @memoized()
-def compile_tile(dtype: Dtype, width: int) -> int:
+def compile_tile(dtype: Dtype, width: int, watches: bool = False) -> int:
     """`tile(out, addend, a, depth_step, ahead, rows, panel, depth)`: `out = a @ panel + addend`.
 
     `out`, `addend`, `a` and `ahead` are each an address and a step between rows. The tile is
     `width` vectors wide. Rows past the last repeat it, and store the same values to the same place.
     While it works it prefetches a column of lines from `ahead`, one for each `UNROLL` of depth.
+    It prefetches `out` too; or, if it `watches`, `WATCHED` other matrices in its stead. Two more
+    arguments then give a list of their addresses, and the step between their rows.
     """
-    f = Function(*[POINTER, I64] * 3, I64, POINTER, I64, I64, POINTER, I64)
+    f = Function(*[POINTER, I64] * 3, I64, POINTER, I64, I64, POINTER, I64, POINTER, I64)
     out, out_step, addend, addend_step, a, row_step, depth_step = f.arguments[:7]
-    ahead, ahead_step, rows, panel, depth = f.arguments[7:]
+    ahead, ahead_step, rows, panel, depth, watchlist, watched_step = f.arguments[7:]
     scalar, nbytes = Type(computed_as(dtype)), compiler.host().vector_bytes
     kind = Type(scalar.element, lanes_of(dtype))
     indices = [f.smaller(rows - 1, i) for i in range(TILE_ROWS)]
@@ -115,8 +119,10 @@ def compile_tile(dtype: Dtype, width: int) -> int:
         row_of_b.value += width * nbytes
 
     with f.loop(0, depth // UNROLL) as turn:
-        # One line of `out` at a time: all at once, they would take every slot for a cache miss.
-        f.prefetch(out + turn // lines * out_step + turn % lines * 64)
+        # One line at a time: all at once, they would take every slot for a cache miss.
+        part = turn // lines * (watched_step if watches else out_step) + turn % lines * 64
+        for i in range(WATCHED if watches else 1):
+            f.prefetch((f.load(POINTER, watchlist + i * 8) if watches else out) + part, 1 + watches)
         f.prefetch(line.value, level=2)
         line.value += ahead_step
         for _ in range(UNROLL):

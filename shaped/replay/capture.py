@@ -1,0 +1,148 @@
+"""Running a call eagerly while recording it, and judging whether a replay could stand for it."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+from shaped.autodiff import tape
+from shaped.autodiff.marks import Mark
+from shaped.errors import DeviceError, JitError, TapeError
+from shaped.nn.parameter import Parameter
+from shaped.nn.tree import Branch
+from shaped.replay import gradient, trees
+from shaped.replay.graph import Storage, Use
+from shaped.replay.recorder import Recorder
+from shaped.replay.recording import Origin, Recording, Slot
+from shaped.tensor.observing import observed_by
+from shaped.tensor.tensor import Tensor
+from shaped.tensor.value import Value, new
+
+
+class _Unrepeatable(Exception):
+    """The call went well, but a replay would not do the same."""
+
+
+def captured(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Recording | str]:
+    """The call's result, and its recording or else the reason that it has none."""
+    call = _Call(function, args, kwargs)
+    try:
+        return call.result, call.recording()
+    except _Unrepeatable as reason:
+        return call.result, str(reason)
+    except DeviceError as error:  # The call itself is done, and its effects must be reported so.
+        return call.result, f"its replay could not be prepared: {error}"
+
+
+class _Call:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.recorder = recorder = Recorder()
+        self.arguments: dict[Value, Storage] = {}
+        self.originals: dict[object, Value] = {}
+
+        def stand_in(x: Value) -> Value:
+            storage = Storage()
+            alias = new(recorder.alias(x._data, Use(storage)), x._spec, x._history)
+            self.arguments[alias], self.originals[alias] = storage, x
+            return alias
+
+        passed = trees.mapped((args, kwargs), Tensor, stand_in, copying=False)
+        self.given = trees.gradients_in(passed)
+        for part in trees.parts(passed):
+            if isinstance(part, Branch):
+                recorder.structure.watch(part)
+        recorder.structure.watch_names(function)
+        self.traced = [
+            x._history for x in self.arguments if _is_live(x._history) and not _is_leaf(x._history)
+        ]
+        self.start = tape.now()
+        with observed_by(recorder):
+            self.result = function(*passed[0], **passed[1])
+        if list(map(id, trees.tensors_in(passed))) != list(map(id, self.arguments)):
+            raise JitError(
+                "jit: the function changed which tensors one of its arguments holds, and a replay "
+                "would not. Return the new ones instead."
+            )
+
+    def recording(self) -> Recording:
+        recorder, slots = self.recorder, []
+        self._check_gradients()
+        if recorder.ran_backward and self.traced:
+            raise _Unrepeatable("it calls backward, and an argument is on a tape from outside")
+        if not recorder.structure.is_unchanged():
+            raise _Unrepeatable("it rebinds a module's attribute. Keep state in an nn.Buffer")
+        made = recorder.forget_locals()
+        if _persists(lambda: any(variable() is not None for variable in made)):
+            raise _Unrepeatable("it makes a parameter or buffer that outlives the call")
+
+        def slot_of(x: Value) -> Slot:
+            slots.append(self._slot(x))
+            return slots[-1]
+
+        template = trees.mapped(self.result, Tensor, slot_of, copying=True)
+        if not any(_is_live(x._history) for x in trees.tensors_in(self.result)):
+            returned = {
+                x.storage for x in (*(slot.use for slot in slots), *recorder.writes.values())
+            }
+            if _persists(lambda: bool(recorder.survivors() - returned)):
+                raise _Unrepeatable(
+                    "it keeps a tensor that it does not return. Keep state in an nn.Buffer"
+                )
+        marks = [getattr(x._history, "marks", x._history) for x in self.arguments]
+        marks += [gradients._marks for gradients in self.given]
+        return Recording(recorder, list(self.arguments.values()), template, slots, marks)
+
+    def _check_gradients(self) -> None:
+        """Returned gradients must be those of parameters, which each replay can find again."""
+        known = {x._mark for x in self.recorder.reads if isinstance(x, Parameter)}
+        keys = [key for gradients in trees.gradients_in(self.result) for key in gradients._values]
+        for key in keys:
+            if isinstance(key, tape.Source) and isinstance(key.subject, Value):
+                key.subject = self.originals.get(key.subject, key.subject)
+        if not known.issuperset(keys):
+            raise _Unrepeatable(
+                "it returns Gradients of other than its own parameters. Return grads[x]"
+            )
+
+    def _slot(self, x: Value) -> Slot:
+        use, history = self.recorder.use(x._data), x._history
+        if not isinstance(history, tape.Node):
+            return Slot(use, x._spec, history)
+        try:
+            pullback, ends = gradient.record(self.recorder, x, self.start)
+        except TapeError:
+            return Slot(use, x._spec, tape.Node((), history.marks, spent=True))
+        return Slot(use, x._spec, history.marks, pullback, list(map(self._origin, ends)))
+
+    def _origin(self, node: tape.Node) -> Origin:
+        for position, x in enumerate(self.arguments):
+            if x._history is node:
+                return position
+        for variable in self.recorder.reads:
+            if variable._history is node and variable not in self.recorder.writes:
+                assert isinstance(variable, Parameter)
+                return variable
+        raise _Unrepeatable(
+            "its result is traced to something other than an argument or a parameter that is "
+            "traced around the call. Put the training() block or trace() outside, or backward inside"
+        )
+
+
+def _is_live(history: tape.History) -> bool:
+    return isinstance(history, tape.Node) and not history.spent
+
+
+def _is_leaf(history: tape.History) -> bool:
+    return (
+        isinstance(history, tape.Source)
+        and not history.parents
+        and not isinstance(history.subject, Mark)
+    )
+
+
+def _persists(condition: Callable[[], bool]) -> bool:
+    """Whether something is still alive once cycles have been collected."""
+    return condition() and gc.collect() >= 0 and condition()

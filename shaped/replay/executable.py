@@ -1,0 +1,143 @@
+"""From a graph to kernels: as a rule, one for the whole of it."""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+
+from shaped.ir.backend import HostWork, Kernel
+from shaped.ir.expr import walk
+from shaped.ir.memory import Buffer
+from shaped.ir.primitives import SCRATCH, Gather, Map, MatmulThen, Program, Ref, Scatter, Step
+from shaped.replay import arena, fusion, simplify
+from shaped.replay.graph import Live, Node, Number, Storage, Use
+
+
+class Executable:
+    """Computes the `wanted` storages of a graph, from those that come from outside it."""
+
+    def __init__(self, nodes: Iterable[Node], wanted: Collection[Storage]) -> None:
+        unique = list(simplify.without_repeats(simplify.unpacked(nodes), wanted))
+        self.nodes = simplify.without_dead(
+            fusion.fused(simplify.without_dead(unique, wanted), wanted), wanted
+        )
+        self._wanted = set(wanted)
+        self._writer = {x: at for at, node in enumerate(self.nodes) for x in node.outputs}
+        self._last_reader = {x: at for at, node in enumerate(self.nodes) for x, _ in node.inputs}
+        self.inputs = [
+            x for x in dict.fromkeys((*self._last_reader, *wanted)) if x not in self._writer
+        ]
+
+        self._segments: list[_Segment] = []
+        end = 0
+        for _, group in itertools.groupby(self.nodes, _segment_key):
+            members = list(group)
+            end += len(members)
+            written = (x for node in members for x in node.outputs)
+            escaping = [
+                x for x in written if x in self._wanted or self._last_reader.get(x, 0) >= end
+            ]
+            self._segments.append(_Segment(members, escaping))
+        self._allocators = [pair for segment in self._segments for pair in segment.allocators]
+
+    def can_overwrite(self, old: Storage, new: Storage) -> bool:
+        """Whether `new` may be written into the buffer of `old`.
+
+        Nothing may read `old` afterwards, and nothing may fail afterwards, since a call that raises
+        must leave every variable as it was.
+        """
+        at = self._writer.get(new)
+        if (
+            at is None
+            or old in self._wanted
+            or self._last_reader.get(old, 0) > at
+            or at <= self._last_risk
+        ):
+            return False
+        node = self.nodes[at]
+        work, inputs = node.primitive, node.inputs
+        if isinstance(work, MatmulThen):
+            factors = len(inputs) - len(work.finish.inputs) + 1
+            if any(storage is old for storage, _ in inputs[:factors]):
+                return False
+            work, inputs = work.finish, (Use(Storage()), *inputs[factors:])
+        if not isinstance(work, Map) or work.folded:
+            return all(storage is not old for storage, _ in inputs)
+        layout = work.outputs[node.outputs.index(new)]
+        reads = [
+            (use.offset, x)
+            for use, x in zip(inputs, work.inputs, strict=True)
+            if use.storage is old
+        ]
+        return all(read == (0, layout) for read in reads)
+
+    @functools.cached_property
+    def _last_risk(self) -> int:
+        """The last node that can raise: by a wrong index, or by starting a segment, which allocates."""
+        last_segment = len(self.nodes) - len(self._segments[-1].nodes)
+        return max(
+            [last_segment - 1, *(at for at, node in enumerate(self.nodes) if _can_fail(node))]
+        )
+
+    def run(self, buffers: dict[Storage, Buffer], live: Sequence[float]) -> None:
+        """Add the wanted storages to `buffers`. One that is there already is written in place."""
+        for storage, allocate in self._allocators:
+            if storage not in buffers:
+                buffers[storage] = allocate()
+        for segment in self._segments:
+            segment.run(buffers, live)
+
+
+def _segment_key(node: Node) -> object:
+    return node if isinstance(node.primitive, HostWork) else node.backend
+
+
+def _can_fail(node: Node) -> bool:
+    work = node.primitive
+    steps = [step.primitive for step in work.steps] if isinstance(work, Program) else [work]
+    return any(
+        isinstance(x, Gather | Scatter | HostWork)
+        or (isinstance(x, Map) and any(part.op == "checked" for part in walk(x.results)))
+        for x in steps
+    )
+
+
+class _Segment:
+    """Consecutive nodes on one backend, as one kernel; or one piece of host work."""
+
+    def __init__(self, nodes: Sequence[Node], escaping: Sequence[Storage]) -> None:
+        self.nodes, first = nodes, nodes[0]
+        self._slots: list[Use] = []
+        self._numbers: list[Number] = []
+        if isinstance(first.primitive, HostWork):
+            escaping = first.outputs
+            self._slots, self._numbers = [*first.inputs, *map(Use, escaping)], list(first.numbers)
+            self._kernel: Kernel = first.backend.compile(first.primitive)
+        else:
+            self._kernel = first.backend.replayable(self._program(set(escaping)))
+        self.allocators = [(x, first.backend.pool.allocator(x.nbytes)) for x in escaping]
+        self._live = [(i, x.position) for i, x in enumerate(self._numbers) if isinstance(x, Live)]
+        self._constants = [0 if isinstance(x, Live) else x for x in self._numbers]
+
+    def _program(self, escaping: Collection[Storage]) -> Program:
+        offsets, size = arena.placed(self.nodes, escaping)
+        slots: dict[Storage, int] = {}
+
+        def place(use: Use) -> Ref:
+            if use.storage in offsets:
+                return Ref(SCRATCH, offsets[use.storage] + use.offset)
+            return Ref(slots.setdefault(use.storage, len(slots)), use.offset)
+
+        steps = []
+        for node in self.nodes:
+            places = tuple(map(place, (*node.inputs, *map(Use, node.outputs))))
+            numbers = range(len(self._numbers), len(self._numbers) + len(node.numbers))
+            steps.append(Step(node.primitive, places, tuple(numbers)))
+            self._numbers += node.numbers
+        self._slots = list(map(Use, slots))
+        return Program(tuple(steps), size)
+
+    def run(self, buffers: dict[Storage, Buffer], live: Sequence[float]) -> None:
+        numbers = self._constants.copy()
+        for i, position in self._live:
+            numbers[i] = live[position]
+        self._kernel([buffers[x].at(at) if at else buffers[x] for x, at in self._slots], numbers)

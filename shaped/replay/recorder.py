@@ -1,0 +1,147 @@
+"""The observer that turns one eager call into a graph."""
+
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from shaped.errors import JitError
+from shaped.ir.memory import Alias, Buffer
+from shaped.nn.parameter import Variable
+from shaped.replay.graph import Live, Node, Number, Storage, Use
+from shaped.replay.structure import Structure
+from shaped.tensor.observing import Advance, Observer
+from shaped.tensor.plan import Op, Plan
+from shaped.tensor.spec import Spec
+
+_LIBRARY = Path(__file__).parents[1]
+
+
+class _Tagged:
+    """A live number, as the eager call passes it along."""
+
+    live: Live
+
+    def at(self, position: int) -> Self:
+        self.live = Live(position)
+        return self
+
+
+class _TaggedInt(_Tagged, int): ...
+
+
+class _TaggedFloat(_Tagged, float): ...
+
+
+class Recorder(Observer):
+    """Follows buffers by identity, and holds only constants, so the call frees memory as ever.
+
+    One buffer can stand behind two arguments, or behind a parameter and its copy. So the function
+    is given an `Alias` for each argument, and for each read of a variable.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.constants: dict[Storage, Buffer] = {}
+        self.reads: dict[Variable, Storage] = {}
+        self.writes: dict[Variable, Use] = {}
+        self.specs: dict[Variable, Spec] = {}
+        """The spec of each variable that existed before the call, as it was then."""
+        self.advances: list[Advance] = []
+        self.live: list[float] = []
+        self.assumptions: list[Callable[[], bool]] = []
+        self.structure = Structure()
+        self.ran_backward = False
+        self._locals: dict[Variable, Use] = {}
+        self._uses: weakref.WeakKeyDictionary[Buffer, Use] = weakref.WeakKeyDictionary()
+
+    def alias(self, data: Buffer, use: Use) -> Buffer:
+        """`data`, under an identity that stands for `use`."""
+        alias = Alias(data)
+        self._uses[alias] = use
+        return alias
+
+    def use(self, data: Buffer) -> Use:
+        """Where a buffer is in the graph. One that is new to the graph is a constant."""
+        root = data.owner or data
+        if root not in self._uses:
+            self._uses[root] = Use(Storage())
+            self.constants[self._uses[root].storage] = root
+        storage, offset = self._uses[root]
+        return Use(storage, offset + data.address - root.address)
+
+    def survivors(self) -> set[Storage]:
+        """The results of ops that something still holds."""
+        return {use.storage for use in list(self._uses.values()) if use.storage.is_result}
+
+    def forget_locals(self) -> list[weakref.ref[Variable]]:
+        """Let go of the variables that the call made, and give a way to see if they live on."""
+        made = list(map(weakref.ref, self._locals))
+        self._locals.clear()
+        return made
+
+    def ran(
+        self,
+        op: Op,
+        plan: Plan,
+        specs: Sequence[Spec],
+        buffers: list[Buffer],
+        numbers: Sequence[float],
+    ) -> None:
+        if plan.primitive is None:
+            return
+        inputs = tuple(map(self.use, buffers[: len(specs)]))
+        for (storage, offset), spec in zip(inputs, specs, strict=True):
+            storage.cover(offset, spec.layout)
+        outputs = tuple(Storage(spec.layout.nbytes) for spec in plan.results)
+        self._uses.update(zip(buffers[len(specs) :], map(Use, outputs), strict=True))
+        passed: tuple[Number, ...] = tuple(x.live if isinstance(x, _Tagged) else x for x in numbers)
+        backend = plan.results[0].device.backend
+        self.nodes.append(Node(plan.primitive, backend, inputs, outputs, passed, (op.name,)))
+
+    def read(self, variable: Any, data: Buffer) -> Buffer:
+        use = self._locals.get(variable) or self.writes.get(variable)
+        if use is None:
+            self.specs.setdefault(variable, variable._spec)
+            use = Use(self.reads.setdefault(variable, Storage()))
+        return self.alias(data, use)
+
+    def created(self, variable: Any, data: Buffer) -> None:
+        self._locals[variable] = self.use(data)
+
+    def assigned(self, variable: Any, data: Buffer) -> None:
+        if variable in self._locals:
+            self._locals[variable] = self.use(data)
+        else:
+            self.specs.setdefault(variable, variable._spec)
+            self.writes[variable] = self.use(data)
+
+    def advanced(self, advance: Advance, numbers: Sequence[float]) -> Sequence[float]:
+        self.advances.append(advance)
+        first = len(self.live)
+        self.live += numbers
+        return [
+            (_TaggedInt(x) if isinstance(x, int) else _TaggedFloat(x)).at(position)
+            for position, x in enumerate(numbers, first)
+        ]
+
+    def assumed(self, holds: Callable[[], bool]) -> None:
+        self.assumptions.append(holds)
+
+    def used(self, module: object) -> None:
+        self.structure.watch(module)
+
+    def reversed(self) -> None:
+        self.ran_backward = True
+
+    def left_device(self, op: str) -> None:
+        frames = traceback.extract_stack()
+        caller = next(
+            (x for x in frames[::-1] if not Path(x.filename).is_relative_to(_LIBRARY)), frames[0]
+        )
+        raise JitError(
+            f"{op}: a jitted function cannot look at a tensor's values, since a replay runs no "
+            f"Python. Return the tensor, or select with where. At {caller.filename}:{caller.lineno}"
+            + (f": {caller.line}" if caller.line else "")
+        )

@@ -1,0 +1,144 @@
+"""`Recording`: one signature of a jitted function, ready to replay."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from shaped.autodiff import tape
+from shaped.autodiff.tape import History
+from shaped.ir.memory import Buffer
+from shaped.nn.parameter import Parameter, Variable, owns_memory
+from shaped.replay import trees
+from shaped.replay.executable import Executable
+from shaped.replay.gradient import Pullback, Replayed
+from shaped.replay.graph import Storage, Use
+from shaped.replay.recorder import Recorder
+from shaped.tensor.observing import Undo
+from shaped.tensor.spec import Spec
+from shaped.tensor.value import Value, new
+
+Origin: TypeAlias = int | Parameter
+"""Where a gradient goes: to a tensor argument, by its position, or to a parameter."""
+
+_spec_and_frozen = operator.attrgetter("_spec", "_frozen")
+
+
+@dataclass(slots=True)
+class Slot:
+    """The place of a tensor in a result."""
+
+    use: Use
+    spec: Spec
+    history: History
+    """What every replay's tensor remembers; or, with a `pullback`, just its marks."""
+    pullback: Pullback | None = None
+    origins: Sequence[Origin] = ()
+
+
+class Outcome(NamedTuple):
+    """A replay that has run, but has not yet changed any variable."""
+
+    result: Any
+    values: dict[Variable, Buffer]
+    undos: list[Undo]
+
+
+class Recording:
+    """The kernels of one call, and how to feed them and read them."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        arguments: Sequence[Storage],
+        template: Any,
+        slots: Sequence[Slot],
+        keep: object,
+    ) -> None:
+        """`keep` is held, since the signature has only the bits of its marks."""
+        self._arguments, self._template, self._keep = arguments, template, keep
+        self._advances, self.sample_numbers = recorder.advances, recorder.live
+        self._checks: list[Callable[[], bool]] = [
+            recorder.structure.is_unchanged,
+            *recorder.assumptions,
+        ]
+        self._variables = list(recorder.specs)
+        self._states = [(spec, variable._frozen) for variable, spec in recorder.specs.items()]
+        self._writes = [
+            (variable, use, variable._spec) for variable, use in recorder.writes.items()
+        ]
+        self._parameters = {x._mark: x for x in recorder.specs if isinstance(x, Parameter)}
+        self._has_gradients = bool(trees.gradients_in(template))
+
+        shared = [slot.use.storage for slot in slots]
+        shared += [x for slot in slots if slot.pullback for x in slot.pullback.residuals]
+        written = [use.storage for use in recorder.writes.values()]
+        self.executable = executable = Executable(
+            recorder.nodes, dict.fromkeys((*shared, *written))
+        )
+        needed = set(executable.inputs)
+        self._constants = {x: data for x, data in recorder.constants.items() if x in needed}
+        self._reads = [(variable, x) for variable, x in recorder.reads.items() if x in needed]
+        self._in_place = [
+            (variable, use.storage)
+            for variable, use, spec in self._writes
+            if variable in recorder.reads
+            and spec is recorder.specs[variable]
+            and use.storage.nbytes == spec.layout.nbytes
+            and executable.can_overwrite(recorder.reads[variable], use.storage)
+        ]
+
+    def is_valid(self) -> bool:
+        """Whether the models are still wired, placed and frozen as they were."""
+        if list(map(_spec_and_frozen, self._variables)) != self._states:
+            return False
+        return all(map(operator.call, self._checks))
+
+    def replay(self, tensors: Sequence[Value]) -> Any:
+        """Do the call again, on these tensor arguments."""
+        result, values, _ = self.rehearse(tensors, in_place=True)
+        for variable, _, spec in self._writes:
+            variable._rebind(values[variable], spec)
+        return result
+
+    def rehearse(self, tensors: Sequence[Value], *, in_place: bool) -> Outcome:
+        """Run the kernels. If that raises, the state on the host is put back."""
+        # Ownership is judged first, since the rest of `buffers` would count as other holders.
+        owned = [pair for pair in self._in_place if owns_memory(pair[0])] if in_place else ()
+        buffers = {storage: variable._buffer for variable, storage in (*self._reads, *owned)}
+        buffers.update(self._constants)
+        for storage, x in zip(self._arguments, tensors, strict=True):
+            buffers[storage] = x._data
+        live: list[float] = []
+        undos: list[Undo] = []
+        try:
+            for advance in self._advances:
+                numbers, undo = advance()
+                undos.append(undo)
+                live += numbers
+            self.executable.run(buffers, live)
+        except Exception:
+            for undo in reversed(undos):
+                undo()
+            raise
+
+        def filled(slot: Slot) -> Value:
+            history = slot.history
+            if slot.pullback is not None:
+                parents: Any = [
+                    (tensors[x] if isinstance(x, int) else x)._history for x in slot.origins
+                ]
+                assert not isinstance(history, tape.Node)
+                history = Replayed(slot.pullback, parents, history, buffers, live)
+            return new(buffers[slot.use.storage].at(slot.use.offset), slot.spec, history)
+
+        result = trees.mapped(self._template, Slot, filled, copying=True)
+        if self._has_gradients:
+            self._date(result)
+        values = {variable: buffers[x].at(offset) for variable, (x, offset), _ in self._writes}
+        return Outcome(result, values, undos)
+
+    def _date(self, result: object) -> None:
+        """Tie returned gradients to the parameters' present values, so that they go stale."""
+        for gradients in trees.gradients_in(result):
+            gradients._sources = [self._parameters[mark]._leaf for mark in gradients._values]  # type: ignore[index]

@@ -1,0 +1,59 @@
+"""Checking a replay against the function itself, for `jit(verify=True)`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shaped.dims import describe
+from shaped.dtypes import Floating, f32, f64
+from shaped.errors import JitError
+from shaped.replay import trees
+from shaped.replay.recording import Recording
+from shaped.tensor import arrays
+from shaped.tensor.tensor import Tensor
+from shaped.tensor.value import Value, new
+
+
+def verified(recording: Recording, tensors: Sequence[Value], eager: Callable[[], Any]) -> Any:
+    """The eager result, once a replay from the same state has given the same."""
+    specs = {variable: spec for variable, _, spec in recording._writes}
+    replayed, values, undos = recording.rehearse(tensors, in_place=False)
+    for undo in reversed(undos):
+        undo()
+    result = eager()
+
+    ours, theirs = trees.tensors_in(replayed), trees.tensors_in(result)
+    outlines = [
+        trees.mapped(x, Tensor, lambda y: y.shape, copying=True) for x in (replayed, result)
+    ]
+    if len(ours) != len(theirs) or (not trees.gradients_in(result) and outlines[0] != outlines[1]):
+        raise _difference(f"it returns {outlines[0]!r}, and not {outlines[1]!r}")
+    for position, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+        _compare(f"result {position}", a, b)
+    for variable, data in values.items():
+        what = f"a {type(variable).__name__} {describe(variable.shape)}"
+        _compare(what, new(data, specs[variable]), variable)
+    return result
+
+
+def _compare(what: str, replayed: Value, eager: Value) -> None:
+    a, b, dtype = arrays.numpy(replayed), arrays.numpy(eager), eager._spec.dtype
+    if a.shape != b.shape or a.dtype != b.dtype:
+        raise _difference(f"{what} has another shape or dtype")
+    if issubclass(dtype, Floating):
+        a, b = a.astype(np.float64), b.astype(np.float64)
+        tolerance = {f64: 1e-10, f32: 1e-4}.get(dtype, 3e-2)
+        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        wrong = ~np.isclose(a, b, rtol=tolerance, atol=tolerance * scale / 10, equal_nan=True)
+    else:
+        wrong = a != b
+    if wrong.any():
+        raise _difference(f"{what} holds {a[wrong][0]}, and not {b[wrong][0]}")
+
+
+def _difference(detail: str) -> JitError:
+    return JitError(
+        f"jit: the replay differs from the function: {detail}. A Python value has probably changed "
+        "since it was recorded. Pass it as an argument, or keep it in an nn.Buffer."
+    )
