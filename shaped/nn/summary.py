@@ -55,7 +55,7 @@ def _label(holder: object) -> str:
     if not isinstance(holder, tree.Branch):
         return type(holder).__name__
     settings = [
-        f"{name}={dims.describe_dim(value)}" if isinstance(value, dims.Dim) else f"{name}={value!r}"
+        f"{name}={value!r}"
         for name, value in holder._children()
         if _is_setting(value) and not str(name).startswith("_")
     ]
