@@ -1,6 +1,7 @@
 """`Result`: a value, or the device failure that took its place."""
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NoReturn, ParamSpec, Self, TypeAlias, TypeVar, final
@@ -59,11 +60,15 @@ Result: TypeAlias = Ok[T] | Err[DeviceError]
 
 def attempt(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Result[T]:
     """Call `function`, and return a device failure instead of raising it."""
+    outer = sys.exception()
     try:
         return Ok(function(*args, **kwargs))
     except DeviceError as error:
-        # The traceback's frames hold tensors, which would keep a full device full.
-        return Err(error.with_traceback(None))
+        # A traceback's frames hold tensors, which would keep a full device full.
+        cause: BaseException | None = error
+        while cause is not None and cause is not outer:
+            cause.__traceback__, cause = None, cause.__cause__ or cause.__context__
+        return Err(error)
 
 
 def twin(function: Callable[P, T], name: str | None = None, /) -> Callable[P, Result[T]]:

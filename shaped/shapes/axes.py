@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import SupportsIndex, TypeAlias
+from typing import SupportsIndex, TypeAlias, TypeGuard
 
 from shaped import dims
 from shaped.dims import ONE, Dim, Shape, describe, describe_dim
@@ -31,6 +31,12 @@ def check_limits(op: str, shape: Shape) -> None:
         raise ShapeError(op, f"{describe(shape)} has more than 2**59 elements", shape)
 
 
+def is_index(value: object) -> TypeGuard[SupportsIndex]:
+    """Whether `value` is one of Python's or NumPy's integers. A bool is taken for a mistake."""
+    scalar = getattr(value, "ndim", 0) == 0
+    return scalar and isinstance(value, SupportsIndex) and not isinstance(value, bool | type)
+
+
 def find(op: str, shape: Shape, axis: object) -> int:
     """The position of `axis` in `shape`."""
     if dims.is_name(axis):
@@ -38,7 +44,7 @@ def find(op: str, shape: Shape, axis: object) -> int:
     if isinstance(axis, Dim):
         name = type(axis).__name__
         raise ShapeError(op, f"{axis!r} is a size. To select that axis, pass {name}.", shape)
-    if isinstance(axis, bool) or not isinstance(axis, SupportsIndex):
+    if not is_index(axis):
         raise ShapeError(op, f"an axis is an index or a dim name, not {axis!r}", shape)
     index = operator.index(axis)
     if not -len(shape) <= index < len(shape):
@@ -70,10 +76,11 @@ def find_all(op: str, shape: Shape, axes: Sequence[object]) -> tuple[int, ...]:
 
 def find_gap(op: str, shape: Shape, axis: object) -> int:
     """Where a new axis goes. It is counted in the result, as a list's negative index is."""
-    if type(axis) is not int or not -len(shape) - 1 <= axis <= len(shape):
-        span = f"from {-len(shape) - 1} to {len(shape)}"
-        raise ShapeError(op, f"a new axis of {describe(shape)} goes {span}, not at {axis!r}", shape)
-    return axis % (len(shape) + 1)
+    places = range(-len(shape) - 1, len(shape) + 1)
+    if isinstance(axis, Dim) or not is_index(axis) or operator.index(axis) not in places:
+        span, given = f"from {places[0]} to {places[-1]}", getattr(axis, "__name__", repr(axis))
+        raise ShapeError(op, f"a new axis of {describe(shape)} goes {span}, not at {given}", shape)
+    return operator.index(axis) % (len(shape) + 1)
 
 
 def position(op: str, shape: Shape, axis: int, index: int) -> int:

@@ -38,7 +38,7 @@ def named(op: str, shape: Shape, names: Sequence[object]) -> Shape:
 
 def reshape(op: str, shape: Shape, target: Sequence[object]) -> Shape:
     """The sizes in `target`, without names. One of them may be -1."""
-    free = [i for i, size in enumerate(target) if isinstance(size, int) and size == -1]
+    free = [i for i, size in enumerate(target) if axes.is_index(size) and size == -1]
     new = [1 if i in free else dims.as_size(op, size) for i, size in enumerate(target)]
     wanted = describe(tuple(-1 if i in free else dim for i, dim in enumerate(new)))
     if len(free) > 1 or (free and not all(new)):
@@ -116,8 +116,11 @@ def _undoes(dim: int, into: Shape) -> bool:
         return False
     for cut in range(1, len(into)):
         halves = into[:cut], into[cut:]
-        sized = tuple(part(math.prod(half)) for part, half in zip(parts, halves, strict=True))
-        if all(map(_undoes, dims.factors_of(dim) or sized, halves)):
+        sizes = list(zip(parts, map(math.prod, halves), strict=True))
+        if any(part is One and size != 1 for part, size in sizes):
+            continue
+        factors = dims.factors_of(dim) or [part(size) for part, size in sizes]
+        if all(map(_undoes, factors, halves)):
             return True
     return False
 

@@ -28,6 +28,8 @@ def tensor(device: Place, /, data: object, dtype: Dtype | None = None) -> Value:
     try:
         array = _as_array(data)
         check_limits("tensor", array.shape)
+        if _is_python(data) and not (dtype and issubclass(dtype, Floating)):
+            array = _with_exact_ints(data, array, dtype)
         dtype = dtype or _default_dtype(data, array)
         return upload(device, _converted(array, dtype), dtype, array.shape)
     except MemoryError as error:
@@ -87,14 +89,29 @@ def _raggedness(data: Any, path: str, depth: int = 0) -> str:
     return _raggedness(data, path, MAX_RANK + 1)
 
 
+def _is_python(data: object) -> bool:
+    """Whether `data` holds Python's own numbers, going by the first."""
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return isinstance(data, int | float | list | tuple) and not isinstance(data, np.generic)
+
+
+def _with_exact_ints(data: object, array: NDArray[Any], dtype: Dtype | None) -> NDArray[Any]:
+    """`array`, unless NumPy has turned large ints into floats to find one type for them all."""
+    if array.dtype not in (np.float64, np.uint64) or not (np.abs(array) >= 2.0**53).any():
+        return array
+    exact = np.array(data, object)
+    wants_ints = dtype is not None and issubclass(dtype, Integer) and np.isfinite(array).all()
+    if not wants_ints and not all(isinstance(item, int) for item in exact.flat):
+        return array
+    for item in exact.flat:
+        if int(item) not in dtypes.integer_range(i64):
+            raise DtypeError(f"tensor: {item} is not a value of {(dtype or i64).__name__}")
+    return exact.astype(np.int64)
+
+
 def _default_dtype(data: object, array: NDArray[Any]) -> Dtype:
-    first = data
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    from_python = isinstance(first, int | float | list | tuple) and not isinstance(
-        first, np.generic
-    )
-    if from_python and array.dtype == np.float64:
+    if _is_python(data) and array.dtype == np.float64:
         return f32
     return dtypes.from_numpy("tensor", array.dtype)
 
@@ -136,6 +153,13 @@ def shared(x: Value) -> NDArray[Any]:
         raise ValueError(f"a tensor on {device!r} cannot become an array without a copy")
     x._data.disown()
     return view(x._data, x._spec.layout)
+
+
+def as_arrays(value: Any) -> Any:
+    """`value`, with an array in place of each tensor in it."""
+    if type(value) in (list, tuple):
+        return type(value)(map(as_arrays, value))
+    return numpy(value) if isinstance(value, Value) else value
 
 
 def item(x: Value, /) -> Any:

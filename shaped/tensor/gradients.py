@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from shaped.autodiff.marks import Mark, Marks, join
 from shaped.autodiff.tape import Source
 from shaped.dims import describe
-from shaped.dtypes import DType, Dtype, f32, f64
+from shaped.dtypes import DType, f32, f64
 from shaped.errors import TapeError
 from shaped.formulas import rows
 from shaped.ir.scalar import element, fold_sum, minimum
@@ -32,6 +32,7 @@ class Gradients:
     """The gradients of one loss, for each traced parameter and each tensor given to `trace()`."""
 
     __slots__ = ("_marks", "_sources", "_values")
+    __iter__ = None  # Python would otherwise iterate by indexing with 0, 1 and so on.
 
     def __init__(
         self, values: dict[object, Value], sources: Sequence[Source], marks: Marks | None
@@ -91,8 +92,9 @@ class Gradients:
         gradients = list(self._values.values())
         dtype = f64 if any(g._spec.dtype is f64 for g in gradients) else f32
         device = gradients[0]._spec.device
-        squares = [conversion.to(apply(_sum_of_squares(dtype), (g,)), device) for g in gradients]
-        return _root(functools.reduce(accumulate, squares))  # type: ignore[return-value]
+        squares = [conversion.to(apply(_sum_of_squares(), (g,)), device) for g in gradients]
+        norm = _root(functools.reduce(accumulate, squares))
+        return conversion.astype(norm, dtype)  # type: ignore[return-value]
 
     def clip_norm(self, limit: float, /) -> "Gradients":
         """The gradients, scaled down together if their `norm` is over `limit`."""
@@ -136,10 +138,13 @@ def _accumulate(specs: Specs) -> Plan:
 
 
 @operation
-def _sum_of_squares(specs: Specs, dtype: Dtype) -> Plan:
+def _sum_of_squares(specs: Specs) -> Plan:
+    """In f64: the gradients that most need clipping are those whose squares overflow an f32."""
     (x,) = specs
     every = suffix(x.shape, x.shape)
-    total = per_row(fold_sum(element(0, x.dtype) ** 2), dtype, x.shape, every, keepdims=False)
+    total = per_row(
+        fold_sum(element(0, x.dtype).astype(f64) ** 2), f64, x.shape, every, keepdims=False
+    )
     return Sweep("norm", x.shape, (every,), (total,), every).plan(specs)
 
 

@@ -23,7 +23,7 @@ from shaped.errors import ShapeError
 from shaped.tensor import annotation, arrays, dlpack
 from shaped.tensor.device import Device
 from shaped.tensor.methods import TensorMethods
-from shaped.tensor.ops import activations, logic, reductions, slicing, views
+from shaped.tensor.ops import activations, conversion, logic, reductions, slicing, views
 from shaped.tensor.spec import Place
 from shaped.tensor.value import Value, new, results_are
 
@@ -120,8 +120,9 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
     def __abs__(self: "Tensor[S, Number, D]") -> "Tensor[S, E, D]":
         return activations.abs(self)  # type: ignore[return-value]
 
-    def __pos__(self) -> Self:
-        return self
+    def __pos__(self) -> "Tensor[S, E, D]":
+        """A tensor of its own, since a parameter would change."""
+        return conversion.astype(self, self._spec.dtype)  # type: ignore[return-value]
 
     def __hash__(self) -> int:
         return id(self) >> 4
@@ -156,6 +157,18 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
         array = arrays.numpy(self, copy=copy is not False)
         return np.asarray(array, dtype, copy=False if copy is False else None)
 
+    def __array_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """NumPy's functions get arrays. `np.sum(x)` would otherwise call `x.sum(out=None)`."""
+        keywords = {name: arrays.as_arrays(value) for name, value in kwargs.items()}
+        # The function itself would come back here, for a tensor in some other container.
+        return getattr(function, "_implementation", function)(*arrays.as_arrays(args), **keywords)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device._dlpack_device()
 
@@ -169,6 +182,9 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
         copy: bool | None = None,
     ) -> Any:
         """A copy, since the consumer could write to it, unless `copy=False` asks to share."""
+        if copy is False and any(stride < 0 for stride in self._spec.layout.strides):
+            # PyTorch would abort the process.
+            raise BufferError("a tensor with negative strides cannot be shared. Export a copy.")
         if dl_device is None or dl_device == self.__dlpack_device__():
             return self.device._dlpack(self, stream, max_version, copy is not False)
         if dl_device != dlpack.CPU or copy is False:

@@ -42,6 +42,8 @@ def _filled(op: str, device: Place, shape: Sequence[int], value: float, dtype: D
 
 def arange(device: Place, /, size: int, dtype: Dtype = i64) -> Value:
     """0, 1, ..., size - 1, along an axis that has the name of `size`."""
+    if isinstance(dtype, int):
+        raise TypeError("arange: takes a size, and starts at 0. For another start, add it.")
     return apply(_arange(device, dtype, size), ())
 
 
@@ -56,9 +58,15 @@ def uniform(
 ) -> Value:
     """Random numbers, uniform in [low, high)."""
     shape, dtype = as_shape("uniform", shape), _floating("uniform", dtype)
-    if not -math.inf < low <= high < math.inf:
-        raise ValueError(f"uniform: needs finite bounds with low <= high, not {low} and {high}")
-    last = np.nextafter(dtype.type(high), dtype.type(low))
+    with np.errstate(over="ignore"):
+        top, bottom = dtype.type(high), dtype.type(low)
+        held = top, bottom, dtypes.compute_type(dtype).type(high - low)
+    if not (low <= high and all(math.isfinite(x) for x in held)):  # type: ignore[arg-type]
+        raise ValueError(
+            f"uniform: needs low <= high, and a span that is finite in {dtype.__name__}, "
+            f"not {low} and {high}"
+        )
+    last = np.nextafter(top, bottom)
     numbers = generator.draw(math.prod(shape)), float(low), float(high), float(last)
     return apply(_random(random.uniform, 3, device, dtype, *shape), (), numbers)
 

@@ -44,6 +44,9 @@ def _stack(specs: Specs, dim: int | type[int], axis: int) -> Plan:
     for x in specs:
         part = matching.same("stack", part, x.shape)
     at = axes.find_gap("stack", part, axis)
+    if type(dim) is int and dim != len(specs):
+        problem = f"dim={dim} is not the new axis's name or size. Give its position as axis={dim}."
+        raise ShapeError("stack", problem, part)
     new = regrouping.label("stack", (*part[:at], len(specs), *part[at:]), len(specs), dim)
     shape = (*part[:at], new, *part[at:])
     windows = [Window.along(shape, at, i, x.shape) for i, x in enumerate(specs)]

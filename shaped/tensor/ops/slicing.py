@@ -41,7 +41,11 @@ def _hashable(part: Index) -> int | _Bounds | EllipsisType | None:
 def _integer(op: str, index: Any) -> int:
     if isinstance(index, Value | list) or getattr(index, "ndim", 0) > 0:
         raise TypeError(f"{op}: to index with a tensor, use take, pick, gather or masked_fill")
-    if isinstance(index, bool) or not hasattr(index, "__index__"):
+    if dims.is_name(index):
+        raise TypeError(
+            f"{op}: {index.__name__} is a name. To index that axis, use select or narrow"
+        )
+    if not axes.is_index(index):
         raise TypeError(f"{op}: an index is an int, not {type(index).__name__}")
     return int(operator.index(index))
 

@@ -38,6 +38,7 @@ CASES = [
             ).slopes([1, 0], [0, 1]),
             Sample(Data(3), Data(3), Data(3)).raises(DtypeError, "needs a bool_ condition"),
             Sample(Data.mask(3), Data(3), Data(3, dtype=f64)).raises(DtypeError, "dtypes differ"),
+            Sample(Data.mask(3), 1, 0).raises(TypeError, "must be a tensor, which gives the dtype"),
             Sample(Data.mask(4), Data(3), Data(3)).raises(ShapeError, "do not match"),
         ],
         takes=DType,
