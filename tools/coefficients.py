@@ -19,11 +19,10 @@ Real: TypeAlias = Any
 TARGET = Path(__file__).parent.parent / "shaped/backends/llvm/math/coefficients.py"
 TYPES = {"float": np.float32, "double": np.float64}
 POINTS = 400
-ERFC_PIVOT = 2.5
 
 
 class Fit(NamedTuple):
-    """A polynomial P, as `form` uses it."""
+    """A polynomial P, or a ratio P / Q of two of one degree, as `form` uses it."""
 
     form: str
     point: Callable[[Real], tuple[Real, Real, Real]]
@@ -33,6 +32,7 @@ class Fit(NamedTuple):
     """For f32 and for f64."""
     wide_span: tuple[float, float] | None = None
     """The span in f64, if that is larger."""
+    rational: bool = False
 
 
 def _exp(x: Real) -> tuple[Real, Real, Real]:
@@ -47,10 +47,9 @@ def _erf(x: Real) -> tuple[Real, Real, Real]:
     return x, mp.log(mp.erfc(x)) / x, x * mp.erfc(x) / mp.erf(x)
 
 
-def _erfc(q: Real) -> tuple[Real, Real, Real]:
-    x = ERFC_PIVOT * (1 + q) / (1 - q)
-    ideal = mp.erfc(x) * mp.exp(x**2) * (x + ERFC_PIVOT)
-    return q, ideal, 1 / ideal
+def _erfc(x: Real) -> tuple[Real, Real, Real]:
+    scaled = mp.erfc(x) * mp.exp(x**2)
+    return x, (1 / scaled - 1) / x, x * scaled
 
 
 def _cos(x: Real) -> tuple[Real, Real, Real]:
@@ -66,11 +65,7 @@ FITS = {
     "LOG": Fit("log((1 + s) / (1 - s)) = 2s + s³ P(s²)", _log, (0, 0.2), (2, 7)),
     "ERF": Fit("erf(x) = 1 - exp(x P(x))", _erf, (0, 4), (8, 22), (0, 6)),
     "ERFC": Fit(
-        "erfc(x) = exp(-x²) P((x - c) / (x + c)) / (x + c), where c is ERFC_PIVOT",
-        _erfc,
-        (-1, 0.61),
-        (8, 22),
-        (-1, 0.84),
+        "erfc(x) = exp(-x²) / (1 + x P(x) / Q(x))", _erfc, (0, 10.5), (4, 9), (0, 28), True
     ),
     "SIN": Fit("sin(x) = x + x³ P(x²)", _odd(mp.sin), (0, 0.795), (2, 5)),
     "COS": Fit("cos(x) = 1 + x² P(x²)", _cos, (0, 0.795), (3, 6)),
@@ -79,24 +74,45 @@ FITS = {
 }
 
 
-def minimax(points: list[tuple[Real, Real, Real]], degree: int) -> tuple[list[Real], Real]:
-    """The coefficients with the least worst error, and that error, by the Remez exchange."""
-    count = degree + 2
+def minimax(
+    points: list[tuple[Real, Real, Real]], degree: int, rational: bool
+) -> tuple[list[Real], list[Real], Real]:
+    """The P and Q with the least worst error, and that error, by the Remez exchange."""
+    above, below = range(degree + 1), range(1, degree * rational + 1)
+    count, q = len(above) + len(below) + 1, [1]
     chosen = [(2 * i + 1) * len(points) // (2 * count) for i in range(count)]
     while True:
-        rows = [
-            [*(points[i][0] ** power for power in range(degree + 1)), (-1) ** k / abs(points[i][2])]
-            for k, i in enumerate(chosen)
-        ]
-        *coefficients, level = mp.lu_solve(rows, [points[i][1] for i in chosen])
-        errors = [(y - mp.polyval(coefficients[::-1], x)) * abs(w) for x, y, w in points]
+        reference = [points[i] for i in chosen]
+        # P - yQ = ±error Q is linear if the Q on the right is taken from the round before.
+        for _ in range(8 if rational else 1):
+            rows = [
+                [
+                    *(x**power for power in above),
+                    *(-y * x**power for power in below),
+                    (-1) ** k * _at(q, x) / abs(weight),
+                ]
+                for k, (x, y, weight) in enumerate(reference)
+            ]
+            *solution, level = mp.lu_solve(rows, [y for _, y, _ in reference])
+            p, q = solution[: len(above)], [1, *solution[len(above) :]]
+        errors = [(y - _at(p, x) / _at(q, x)) * abs(weight) for x, y, weight in points]
         worst = max(map(abs, errors))
         if worst <= 1.001 * abs(level):
-            return coefficients, worst
-        runs = itertools.groupby(range(len(points)), lambda i: errors[i] > 0)  # noqa: B023
-        chosen = [max(run, key=lambda i: abs(errors[i])) for _, run in runs]
-        while len(chosen) > count:
-            chosen.pop(0 if abs(errors[chosen[0]]) < abs(errors[chosen[-1]]) else -1)
+            return p, q, worst
+        chosen = _peaks(errors, count)
+
+
+def _at(coefficients: list[Real], x: Real) -> Real:
+    return mp.polyval(coefficients[::-1], x)
+
+
+def _peaks(errors: list[Real], count: int) -> list[int]:
+    """Where `count` large errors of alternating sign are."""
+    runs = itertools.groupby(range(len(errors)), lambda i: errors[i] > 0)
+    peaks = [max(run, key=lambda i: abs(errors[i])) for _, run in runs]
+    while len(peaks) > count:
+        peaks.pop(0 if abs(errors[peaks[0]]) < abs(errors[peaks[-1]]) else -1)
+    return peaks
 
 
 def _entry(element: str, values: list[Real], note: str = "") -> Iterator[str]:
@@ -106,15 +122,19 @@ def _entry(element: str, values: list[Real], note: str = "") -> Iterator[str]:
     yield "    ),"
 
 
-def _polynomial(name: str, fit: Fit) -> Iterator[str]:
-    yield f"{name} = {{"
+def _polynomials(name: str, fit: Fit) -> Iterator[str]:
+    above, below = [], []
     spans = fit.span, fit.wide_span or fit.span
     for element, degree, (low, high) in zip(TYPES, fit.degrees, spans, strict=True):
         # Chebyshev's nodes, which crowd towards the ends as the error's peaks do.
         shares = ((1 - mp.cospi(mp.mpf(2 * i + 1) / (2 * POINTS))) / 2 for i in range(POINTS))
-        coefficients, error = minimax([fit.point(low + (high - low) * t) for t in shares], degree)
-        yield from _entry(element, coefficients, f"  # {float(error):.1e} on [{low}, {high}]")
-    yield f'}}\n"""{fit.form}."""\n'
+        points = [fit.point(low + (high - low) * share) for share in shares]
+        p, q, error = minimax(points, degree, fit.rational)
+        above += _entry(element, p, f"  # {float(error):.1e} on [{low}, {high}]")
+        below += _entry(element, q)
+    yield from (f"{name} = {{", *above, f'}}\n"""{fit.form}."""\n')
+    if fit.rational:
+        yield from (f"{name}_Q = {{", *below, "}\n")
 
 
 def _in_parts(name: str, meaning: str, value: Real, first_bits: float, count: int) -> Iterator[str]:
@@ -136,8 +156,7 @@ def source() -> str:
         "# Generated by `python -m tools.coefficients`. Do not edit.",
         '"""Minimax polynomials, lowest power first, with their relative errors before rounding."""',
         "\n# fmt: off",
-        f"ERFC_PIVOT = {ERFC_PIVOT}\n",
-        *(line for name, fit in FITS.items() for line in _polynomial(name, fit)),
+        *(line for name, fit in FITS.items() for line in _polynomials(name, fit)),
         *_in_parts("LOG_2", "log 2, in a short part and the rest", mp.log(2), 0.6, 2),
         *_in_parts("HALF_PI", "π / 2, in three parts", mp.pi / 2, 1, 3),
     ]

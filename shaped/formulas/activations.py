@@ -175,22 +175,24 @@ def fast_gelu(x: Scalar) -> Scalar:
     return _FAST_GELU.value(x)  # (1 + tanh u) / 2 is sigmoid(2u), which does not cancel.
 
 
-_NORMAL_SPAN = -40, 10
-"""Beyond it, the normal distribution function is 0 or 1."""
+def _normal_tail(x: Scalar) -> tuple[Scalar, Scalar]:
+    """-|x|, clamped where Φ has vanished, and the z for which Φ(-|x|) = erfc(z) / 2."""
+    left = minus_abs(_within(x, -14.5 if x.dtype is f32 else -39, 10))
+    return left, left * -math.sqrt(0.5)
 
 
 def _accurate_gelu_slope(x: Scalar, y: Scalar) -> Scalar:
-    """Φ(x) + x φ(x)."""
-    x = _within(x, *_NORMAL_SPAN)
-    z = x * -math.sqrt(0.5)
-    return muladd(x * (1 / math.sqrt(2 * math.pi)), exp(-(z * z)), 0.5 * erfc(z))
+    """Φ(x) + x φ(x). The slopes at x and at -x add up to 1."""
+    left, z = _normal_tail(x)
+    slope = muladd(left * (1 / math.sqrt(2 * math.pi)), exp(-(z * z)), 0.5 * erfc(z))
+    return where(x < 0, slope, 1 - slope)
 
 
 @pointwise(derivative=_accurate_gelu_slope)
 def accurate_gelu(x: Scalar) -> Scalar:
     """GELU in its erf form: x Φ(x), where Φ is the normal distribution function."""
-    z = _within(x, *_NORMAL_SPAN) * -math.sqrt(0.5)
-    return 0.5 * maximum(x, _NORMAL_SPAN[0]) * erfc(z)
+    left, z = _normal_tail(x)
+    return muladd(0.5 * left, erfc(z), where(x < 0, -0.0, x))
 
 
 def _mish_terms(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:

@@ -31,7 +31,7 @@ def operation(f: Function, node: Expr, args: Sequence[Value], lanes: int) -> Val
     if node.op == "cast":
         return cast(args[0], node.args[0].dtype, node.dtype)
     if node.op in TRANSCENDENTALS:
-        return math.transcendental(node.op, *args)
+        return math.transcendental(node, args)
     if node.op in ("min", "max") and _is_bound(node.args[1]):
         return _extreme(f, node.op, args[1], args[0])
     return arithmetic(node.op, node.args[0].dtype, *args)

@@ -4,11 +4,13 @@ Each is written once, for f32 and f64. On x86 a product that is subnormal costs 
 the functions make none unless their result is itself about that small.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from shaped.backends.llvm.builder import Value
 from shaped.backends.llvm.math import exponential, trigonometric
 from shaped.backends.llvm.math.floats import Floats
+from shaped.backends.llvm.math.spans import span
+from shaped.ir.expr import Expr
 
 _FUNCTIONS: dict[str, Callable[..., Floats]] = {
     "exp": exponential.exp,
@@ -28,6 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Floats]] = {
 }
 
 
-def transcendental(op: str, *args: Value) -> Value:
-    """The scalar operation `op`, on vectors."""
-    return _FUNCTIONS[op](*map(Floats, args)).value
+def transcendental(node: Expr, args: Sequence[Value]) -> Value:
+    """The value of a node whose arguments are `args`."""
+    vectors = (Floats(value, *span(arg)) for value, arg in zip(args, node.args, strict=True))
+    return _FUNCTIONS[node.op](*vectors).value

@@ -4,7 +4,7 @@ import math
 
 from shaped.backends.llvm.builder import Value
 from shaped.backends.llvm.math import exponents
-from shaped.backends.llvm.math.coefficients import ERF, ERFC, ERFC_PIVOT, EXP, LOG, LOG_2
+from shaped.backends.llvm.math.coefficients import ERF, ERFC, ERFC_Q, EXP, LOG, LOG_2
 from shaped.backends.llvm.math.floats import Floats, from_libm, has_fma, mended, nearest_whole
 
 
@@ -80,11 +80,11 @@ def erf(x: Floats) -> Floats:
 
 def erfc(x: Floats) -> Floats:
     """exp(-x²) times a slowly varying factor. A formula's own exp(-(x * x)) shares the work."""
-    a = abs(x).at_most(x.by_type(f32=10.25, f64=28))
-    inverse = 1 / (a + ERFC_PIVOT)
-    factor = ((a - ERFC_PIVOT) * inverse).polynomial(x.constants(ERFC)) * inverse
-    tail = exp(-(x * x)) * factor.muladd(_excess_of_square(a), factor)
-    return tail.unless(x < 0, 2 - tail).unless(x.equals(0), 1)
+    a = (x if x.low >= 0 else abs(x)).at_most(x.by_type(f32=10.5, f64=28))
+    q = a.polynomial(x.constants(ERFC_Q))
+    factor = q / a.muladd(a.polynomial(x.constants(ERFC)), q)
+    tail = exp(Floats((-(x * x)).value, high=0)) * factor.muladd(_excess_of_square(a), factor)
+    return tail if x.low >= 0 else tail.unless(x < 0, 2 - tail)
 
 
 def _excess_of_square(a: Floats) -> Floats:

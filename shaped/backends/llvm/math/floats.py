@@ -1,5 +1,6 @@
 """`Floats`: a vector in a kernel, with the operators that numerical code is written in."""
 
+import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -36,12 +37,15 @@ def _comparison(predicate: str) -> "Callable[[Floats, Operand], Value]":
 
 
 class Floats:
-    """A vector of f32 or f64. Computing with it writes instructions, and comparing gives a mask."""
+    """A vector of f32 or f64. Computing with it writes instructions, and comparing gives a mask.
 
-    __slots__ = ("format", "function", "value")
+    Its lanes are known to be NaN or to lie in [low, high], so a clamp to more than that is free.
+    """
 
-    def __init__(self, value: Value) -> None:
-        self.value, self.function = value, value.function
+    __slots__ = ("format", "function", "high", "low", "value")
+
+    def __init__(self, value: Value, low: float = -math.inf, high: float = math.inf) -> None:
+        self.value, self.function, self.low, self.high = value, value.function, low, high
         self.format = _FORMATS[value.type.element]
 
     __add__, __radd__ = _arithmetic("fadd"), _arithmetic("fadd", True)
@@ -99,11 +103,11 @@ class Floats:
 
     def at_most(self, limit: float) -> "Floats":
         """The smaller of the two. NaN stays NaN."""
-        return self.unless(self > limit, limit)
+        return self if self.high <= limit else self.unless(self > limit, limit)
 
     def at_least(self, limit: float) -> "Floats":
         """The larger of the two. NaN stays NaN."""
-        return self.unless(self < limit, limit)
+        return self if self.low >= limit else self.unless(self < limit, limit)
 
     def signed_as(self, other: "Floats") -> "Floats":
         """This magnitude, with the sign of `other`."""
