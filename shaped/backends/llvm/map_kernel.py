@@ -44,6 +44,7 @@ class Variant(NamedTuple):
     along: bool
     lanes: int
     long_sums: bool
+    prefetch: bool
 
 
 @functools.cache
@@ -208,11 +209,11 @@ class _MapKernel(KernelFunction):
             self.values[fold] = render.cast(value, dtype, fold.dtype)
 
     def _across_lanes(self, step: str, dtype: Dtype, x: Value) -> Value:
-        """Combine the lanes by a butterfly, which leaves the result in all of them."""
-        for bit in reversed(range(self.lanes.bit_length() - 1)):
-            partner = self.shuffle(x, x, [lane ^ 1 << bit for lane in range(self.lanes)])
-            x = render.arithmetic(step, dtype, x, partner)
-        return x
+        """Combine the lanes by halves, and put the result in all of them."""
+        while (half := x.type.lanes // 2) > 0:
+            low, high = (self.shuffle(x, x, range(first, first + half)) for first in (0, half))
+            x = render.arithmetic(step, dtype, low, high)
+        return self.shuffle(x, x, [0] * self.lanes)
 
     def _masked(
         self, count: Value | None, action: Callable[[Value | None], Sequence[Value] | None]
@@ -240,6 +241,7 @@ class _MapKernel(KernelFunction):
                 for i, dtype in streams
             ]
 
+        self._prefetch([i for i, _ in streams], at)
         raw = self._masked(at.left, load) if streams else ()
         return [vectors.widened(x, dtype) for x, (_, dtype) in zip(raw, streams, strict=True)]
 
@@ -255,7 +257,14 @@ class _MapKernel(KernelFunction):
                 vectors.write(self, value, *self._place(i, at), mask)
 
         if raw:
+            self._prefetch(raw, at)
             self._masked(at.left, store)
+
+    def _prefetch(self, which: Iterable[int], at: _Cursor) -> None:
+        for i in which if self.variant.prefetch else ():
+            dtype, access, _ = self.variant.streams[i]
+            if dtype and access is Access.ADJACENT:
+                vectors.prefetch(at.places[i], self.lanes * dtype.itemsize)
 
     def _place(self, stream: int, at: _Cursor) -> tuple[Value, Access, Value]:
         return at.places[stream], self.variant.streams[stream].access, self.offsets[stream]

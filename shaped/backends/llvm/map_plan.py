@@ -6,7 +6,7 @@ from shaped.backends.llvm import compiler
 from shaped.backends.llvm.frames import Launch
 from shaped.backends.llvm.map_kernel import Stream, Variant, compile_map
 from shaped.backends.llvm.vectors import Access
-from shaped.dtypes import f64
+from shaped.dtypes import f64, i64
 from shaped.ir.expr import FOLDS, TRANSCENDENTALS, Expr, walk
 from shaped.ir.layout import Loop
 from shaped.ir.primitives import Map
@@ -14,6 +14,8 @@ from shaped.ir.primitives import Map
 _STRIDED_COST = 8
 _LONG_SUM = 256
 """A lane that adds more f32 numbers than this does so in f64."""
+_STREAMED = 1 << 14
+"""From this many points on, the operands do not fit the first-level cache."""
 
 
 def launch(work: Map) -> Launch:
@@ -37,6 +39,9 @@ def launch(work: Map) -> Launch:
         )
 
     streams = tuple(map(stream, range(len(vector.steps))))
+    per_point = _cost(vector, lanes, arithmetic, len(layouts), extra=16 * along)
+    if _can_widen(nodes, streams):
+        lanes *= _widening(vector.size / lanes, arithmetic, along)
     variant = Variant(
         work.results,
         streams,
@@ -47,6 +52,7 @@ def launch(work: Map) -> Launch:
         along=along,
         lanes=lanes,
         long_sums=work.row_length > _LONG_SUM * (lanes if along else 1),
+        prefetch=(along or not folded) and math.prod(work.sizes) >= _STREAMED,
     )
     units = [1 if x.dtype is None else x.dtype.itemsize for x in streams]
     words = [work.row_length]
@@ -55,7 +61,6 @@ def launch(work: Map) -> Launch:
 
     rows = math.prod(loop.size for loop in kept)
     tasks = rows if along or not rows else rows // vector.size * -(-vector.size // lanes)
-    per_point = _cost(vector, lanes, arithmetic, len(layouts), extra=16 * along)
     checks = (work.name, work.row_length) if any(node.op == "checked" for node in nodes) else None
     return Launch(compile_map(variant), tasks, per_point * math.prod(work.sizes), words, checks)
 
@@ -66,8 +71,29 @@ def _lanes(nodes: list[Expr]) -> int:
     return nbytes // (8 if any(node.dtype is f64 and node.op != "number" for node in nodes) else 4)
 
 
+def _can_widen(nodes: list[Expr], streams: tuple[Stream, ...]) -> bool:
+    """Whether more lanes would not be gathered, or masked one by one, or spill out of registers."""
+    narrowest = 1 if compiler.host().has("avx512bw") else 4
+    return all(node.dtype is not i64 or node.op == "length" for node in nodes) and all(
+        x.dtype and x.dtype.itemsize >= narrowest and x.access is not Access.STRIDED
+        for x in streams
+    )
+
+
+def _widening(vectors: float, arithmetic: float, along: bool) -> int:
+    """How many vectors to take as one, of a run of so many. Their chains of results overlap."""
+    most = 1 if arithmetic > 120 else 2 if arithmetic > 30 or compiler.host().registers < 32 else 4
+    for factor in (4, 2):
+        fills = vectors % factor == 0 and not along
+        if factor <= most and (fills or vectors >= 4 * factor):
+            return factor
+    return 1
+
+
 def _cycles(node: Expr) -> float:
     """Roughly what a node costs, for one vector."""
+    if node.op in ("pow", "erfc"):
+        return 120 if node.op == "pow" else 30
     if node.op in TRANSCENDENTALS or node.op in ("div", "sqrt"):
         return 12
     return 4 if node.op in FOLDS else 0.5 * bool(node.args)

@@ -7,6 +7,9 @@ from shaped.backends.llvm.builder import I32, VOID, Function, Type, Value
 from shaped.dtypes import Dtype, bf16, bool_, f16, f32, f64
 from shaped.errors import KernelError
 
+_CACHE_LINE = 64
+_AHEAD = 2048
+
 
 class Access(enum.Enum):
     """How far apart the lanes of a vector lie in memory."""
@@ -72,6 +75,12 @@ def write(
         f.call(
             name, VOID, value, place, f.constant(1, I32), mask or f.constant(1, value.type.of("i1"))
         )
+
+
+def prefetch(address: Value, nbytes: int) -> None:
+    """Ask for what a loop will reach soon. The processor's own prefetcher stops at every page."""
+    for line in range(0, nbytes, _CACHE_LINE):
+        address.function.prefetch(address + (_AHEAD + line))
 
 
 def widened(raw: Value, dtype: Dtype) -> Value:
