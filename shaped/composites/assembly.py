@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from shaped.dtypes import Dtype, u8
+from shaped.dtypes import Dtype, compute_type, u8
 from shaped.ir import expr, scalar
 from shaped.ir.layout import Layout, Sizes, Strides, canonical
 from shaped.ir.primitives import SCRATCH, Map, Matmul, Primitive, Program, Ref, Step, aligned, zero
@@ -17,6 +17,26 @@ TILE_BYTES = 64 << 20
 """How large a composite lets its intermediate results grow before it works in tiles."""
 
 Box: TypeAlias = tuple[range, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multiplying(Primitive):
+    """A composite whose default is matrix products. A backend may replace these two fields."""
+
+    tile_bytes: int | None = None
+    """In place of `TILE_BYTES`."""
+    widen: bool = True
+    """Whether half types are converted first. If not, `Matmul` gets them, with an f32 result."""
+
+    @property
+    def wide(self) -> Dtype:
+        """The type that sums are kept in."""
+        return compute_type(self.layouts[0].dtype)
+
+    @property
+    def factor_type(self) -> Dtype:
+        """The type of the products' factors."""
+        return self.wide if self.widen else self.layouts[0].dtype
 
 
 class View(NamedTuple):

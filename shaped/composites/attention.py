@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shaped.composites.assembly import Assembler, Box, View, tiles
-from shaped.dtypes import Dtype, compute_type, i64
+from shaped.composites.assembly import Assembler, Box, Multiplying, View, tiles
+from shaped.dtypes import Dtype, i64
 from shaped.formulas import attention, random, rows
 from shaped.ir import scalar as s
 from shaped.ir.layout import Layout, dense_strides
-from shaped.ir.primitives import Primitive, Program, Ref
+from shaped.ir.primitives import Program, Ref
 from shaped.ir.scalar import Scalar
 
 
 @dataclass(frozen=True)
-class Attending(Primitive):
+class Attending(Multiplying):
     """What attention and its gradient share. Its inputs begin with `q`, `k`, `v` and any `mask`.
 
     All layouts have the same leading sizes, with stride 0 where an operand is shared. `mask` has
@@ -40,11 +40,6 @@ class Attending(Primitive):
         return (i64,) * bool(self.dropout)
 
     @property
-    def wide(self) -> Dtype:
-        """The type that scores and sums are kept in."""
-        return compute_type(self.q.dtype)
-
-    @property
     def scores(self) -> tuple[int, ...]:
         """The sizes of the scores."""
         return (*self.q.sizes[:-1], self.k.sizes[-2])
@@ -63,7 +58,7 @@ class Attention(Attending):
     def decompose(self) -> Program:
         code, out = Assembler("attention", self), self.views()[-1]
         for tile in _Tile.all(self, code):
-            weights = code.scratch(self.wide, tile.scores.sizes)
+            weights = code.scratch(self.factor_type, tile.scores.sizes)
             tile.map(lambda p, drop: drop(p), [], weights)
             with code.writing(out.part(*tile.queries), self.wide) as target:
                 code.matmul(weights, tile.v, target)
@@ -88,9 +83,10 @@ class AttentionGradient(Attending):
                 code.fill(dv)
             for tile in _Tile.all(self, code):
                 weights, d_weights, d_scores = (
-                    code.scratch(wide, tile.scores.sizes) for _ in "pgs"
+                    code.scratch(dtype, tile.scores.sizes)
+                    for dtype in (self.factor_type, wide, self.factor_type)
                 )
-                g_tile = code.converted(g.part(*tile.queries), wide)
+                g_tile = code.converted(g.part(*tile.queries), self.factor_type)
                 code.matmul(g_tile, tile.v.mT, d_weights)
                 tile.map(self._pullback, [d_weights], weights, d_scores)
                 with code.writing(dq.part(*tile.queries), wide) as target:
@@ -132,7 +128,8 @@ class _Tile(NamedTuple):
         hidden = [_counted(code, (count,), (1,)) for _ in range(work.causal)]
         steps = dense_strides(work.scores)[:-1]
         skipped = [_counted(code, (*lead, count), steps) for _ in range(bool(work.dropout))]
-        for box in reversed(list(tiles((*lead, count), 4 * length * wide.itemsize))):
+        boxes = list(tiles((*lead, count), 4 * length * wide.itemsize, work.tile_bytes))
+        for box in reversed(boxes):
             seen = range(max(length - (count - box[-1].stop) * work.causal, 0))
             keys, countdown = (*box[:-1], seen), range(len(box[-1]) - 1, -1, -1)
             with code.scope():
@@ -141,9 +138,9 @@ class _Tile(NamedTuple):
                     code,
                     box,
                     keys,
-                    code.converted(q.part(*box), wide),
-                    code.converted(k.part(*keys), wide),
-                    code.converted(v.part(*keys), wide),
+                    code.converted(q.part(*box), work.factor_type),
+                    code.converted(k.part(*keys), work.factor_type),
+                    code.converted(v.part(*keys), work.factor_type),
                     code.scratch(wide, (*map(len, box), len(seen))),
                     [x.part(*box, seen) for x in mask],
                     [x.part(countdown).spread((rank - 2,), rank) for x in hidden],

@@ -12,15 +12,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shaped.composites.assembly import Assembler, Box, View, tiles, total
-from shaped.dtypes import Dtype, compute_type
+from shaped.composites.assembly import Assembler, Box, Multiplying, View, tiles, total
+from shaped.dtypes import Dtype
 from shaped.ir.layout import Layout
-from shaped.ir.primitives import Primitive, Program, Ref
+from shaped.ir.primitives import Program, Ref
 from shaped.shapes.sliding import Slides
 
 
 @dataclass(frozen=True)
-class Convolving(Primitive):
+class Convolving(Multiplying):
     """What the three primitives share. Whichever array is the result is dense."""
 
     image: Layout
@@ -30,11 +30,6 @@ class Convolving(Primitive):
     groups: int
 
     @property
-    def wide(self) -> Dtype:
-        """The type that sums are kept in."""
-        return compute_type(self.weight.dtype)
-
-    @property
     def depth(self) -> int:
         """How many elements of the image one feature reads."""
         return math.prod(self.weight.sizes[1:])
@@ -42,22 +37,23 @@ class Convolving(Primitive):
     def _tiles(self) -> Iterator[Box]:
         """Parts of the features' batch, height and width."""
         batch, filters, *counts = self.features.sizes
-        return tiles((batch, *counts), (self.groups * self.depth + filters) * self.wide.itemsize)
+        each = (self.groups * self.depth + filters) * self.wide.itemsize
+        return tiles((batch, *counts), each, self.tile_bytes)
 
     def _filters(self, weight: View) -> View:
         return weight.reshaped(self.groups, weight.sizes[0] // self.groups, self.depth)
 
-    def _columns(self, code: Assembler, box: Box) -> tuple[View, View]:
+    def _columns(self, code: Assembler, box: Box, dtype: Dtype) -> tuple[View, View]:
         """Room for a tile's windows: as (batch, channels, *windows, *taps), and as matrices."""
         counts = [*map(len, box)]
-        array = code.scratch(self.wide, (self.image.sizes[1], *self.weight.sizes[2:], *counts))
+        array = code.scratch(dtype, (self.image.sizes[1], *self.weight.sizes[2:], *counts))
         matrices = array.reshaped(self.groups, self.depth, math.prod(counts))
         return array.permuted(3, 0, 4, 5, 1, 2), matrices
 
-    def _rows(self, code: Assembler, box: Box) -> tuple[View, View]:
+    def _rows(self, code: Assembler, box: Box, dtype: Dtype) -> tuple[View, View]:
         """Room for a tile's features: as (batch, filters, *windows), and as matrices."""
         filters, counts = self.weight.sizes[0], [*map(len, box)]
-        array = code.scratch(self.wide, (filters, *counts))
+        array = code.scratch(dtype, (filters, *counts))
         matrices = array.reshaped(self.groups, filters // self.groups, math.prod(counts))
         return array.permuted(1, 0, 2, 3), matrices
 
@@ -79,7 +75,7 @@ class Convolving(Primitive):
             yield image.part(batch).windows(self.slides, patches), place
 
     def _unfolded(self, code: Assembler, image: View, box: Box) -> View:
-        columns, matrices = self._columns(code, box)
+        columns, matrices = self._columns(code, box, self.factor_type)
         pairs = list(self._pairs(image, columns, box))
         if sum(place.layout.elements for _, place in pairs) < columns.layout.elements:
             code.fill(matrices)
@@ -88,7 +84,7 @@ class Convolving(Primitive):
         return matrices
 
     def _gathered(self, code: Assembler, features: View, box: Box) -> View:
-        rows, matrices = self._rows(code, box)
+        rows, matrices = self._rows(code, box, self.factor_type)
         code.copy(features.part(box[0], None, *box[1:]), rows)
         return matrices
 
@@ -105,10 +101,10 @@ class Convolution(Convolving):
 
     def decompose(self) -> Program:
         code, (image, weight, bias, features) = Assembler("convolution", self), self.views()
-        filters = self._filters(code.converted(weight, self.wide, dense=True))
+        filters = self._filters(code.converted(weight, self.factor_type, dense=True))
         for box in self._tiles():
             with code.scope():
-                rows, matrices = self._rows(code, box)
+                rows, matrices = self._rows(code, box, self.wide)
                 code.matmul(filters, self._unfolded(code, image, box), matrices)
                 code.map(total, [rows, *bias], features.part(box[0], None, *box[1:]))
         return code.program()
@@ -126,12 +122,12 @@ class TransposedConvolution(Convolving):
 
     def decompose(self) -> Program:
         code, (features, weight, bias, out) = Assembler("conv_transpose", self), self.views()
-        filters = self._filters(code.converted(weight, self.wide, dense=True))
+        filters = self._filters(code.converted(weight, self.factor_type, dense=True))
         with code.writing(out, self.wide) as image:
             code.map(total, bias, image)
             for box in self._tiles():
                 with code.scope():
-                    columns, matrices = self._columns(code, box)
+                    columns, matrices = self._columns(code, box, self.wide)
                     code.matmul(filters.mT, self._gathered(code, features, box), matrices)
                     for windows, place in self._pairs(image, columns, box, disjoint=True):
                         code.add(place, windows)

@@ -41,7 +41,7 @@ class Fused(Primitive):
         return self.work.number_types
 
 
-def lower(work: Attending, threads: int) -> Program:
+def lower(work: Attending, threads: int) -> Program | None:
     """The kernel, with copies of the operands that are not in its type or have no adjacent axis."""
     if not all(x.elements for x in work.layouts):
         return work.decompose()
@@ -129,7 +129,8 @@ class _Kernel(KernelFunction):
 
     def _operands(self, head: Value) -> tuple[list[Matrix], Matrix | None]:
         """One head's matrices: all but the mask, and the mask."""
-        coordinates, rest = [], head
+        coordinates: list[Value] = []
+        rest = head
         for size in reversed(self.lead):
             coordinates.insert(0, rest % size)
             rest //= size
@@ -163,7 +164,7 @@ class _Kernel(KernelFunction):
         fresh: Value | None = None,
     ) -> None:
         """`out = a @ b`, with `b` read where it lies. Unless it is `fresh`, `out` is added."""
-        with self.loop(0, cuts.count) as p:
+        with self.loop(0, cuts.total) as p:
             cut = cuts.at(p, self.lanes)
             target = out.at(0, cut.start)
             addend = self.zeros if fresh is None else target.otherwise(fresh, self.zeros)
@@ -179,8 +180,8 @@ class _Forward(_Kernel):
         room, spare = self._room(self.keys), self._spare()
         with self.loop(self.start, self.stop) as task:
             head, cut = (
-                task // self.queries.count,
-                self.queries.at(task % self.queries.count, self.lanes),
+                task // self.queries.total,
+                self.queries.at(task % self.queries.total, self.lanes),
             )
             (q, k, v, out), mask = self._operands(head)
             weights, seen = cut.within(room), self._seen(cut)
@@ -195,9 +196,9 @@ class _Backward(_Kernel):
     def __init__(self, style: Style) -> None:
         super().__init__(style, more_buffers=4)
         rooms, spare = (self._room(self.keys), self._room(self.keys)), self._spare()
-        with self.loop(self.start, self.stop) as head, self.loop(0, self.queries.count) as p:
+        with self.loop(self.start, self.stop) as head, self.loop(0, self.queries.total) as p:
             (q, k, v, g, dq, dk, dv), mask = self._operands(head)
-            cut, fresh = self.queries.at(self.queries.count - 1 - p, self.lanes), p.equals(0)
+            cut, fresh = self.queries.at(self.queries.total - 1 - p, self.lanes), p.equals(0)
             (weights, slopes), seen = map(cut.within, rooms), self._seen(cut)
             self._dots(weights, k, q, self.features.columns, cut, spare)
             self._dots(slopes, v, g, self.values.columns, cut, spare)

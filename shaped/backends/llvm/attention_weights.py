@@ -5,8 +5,6 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from shaped.backends.llvm import render, vectors
 from shaped.backends.llvm.builder import Type, Value, Variable
 from shaped.backends.llvm.frames import KernelFunction
@@ -19,6 +17,8 @@ from shaped.ir import expr, scalar
 from shaped.ir.scalar import Scalar, where
 
 _DTYPES = {computed_as(dtype): dtype for dtype in (f32, f64, i32, i64, bool_)}
+_NEGLIGIBLE = {f32: -43, f64: -354}
+"""The logarithm of a weight whose square is about to be subnormal."""
 
 
 class Style(NamedTuple):
@@ -33,7 +33,7 @@ class Style(NamedTuple):
 def _relative_weight(score: Scalar, peak: Scalar) -> Scalar:
     """e^(score - peak). One too small to matter is 0, since subnormal products are very slow."""
     gap = score - where(peak == -math.inf, 0, peak)
-    negligible = gap < math.log(np.finfo(score.dtype.type).tiny) / 2
+    negligible = gap < _NEGLIGIBLE[score.dtype]
     return where(negligible, 0, scalar.exp(where(negligible, 0, gap)))
 
 

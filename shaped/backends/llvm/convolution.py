@@ -70,10 +70,7 @@ def _batches(work: Convolving) -> list[range]:
         return [range(batch)]
     each = (work.image.elements + work.features.elements) // batch * work.wide.itemsize
     limit = max(_STAGED_BYTES, 2 * work.weight.nbytes)
-    return (
-        images
-        for (images,) in tiles((batch,), each * (not _fills_vectors(work)), max(limit, batch))
-    )
+    return [images for (images,) in tiles((batch,), each, limit)]
 
 
 def _staged(code: Assembler, work: Convolving, features: View) -> View:

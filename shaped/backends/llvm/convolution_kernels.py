@@ -6,6 +6,7 @@ make one matrix, so that small images still fill whole vectors.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from shaped.backends.llvm import compiler, panels, strips, unfolding
 from shaped.backends.llvm.builder import POINTER, Value
@@ -61,7 +62,7 @@ class _Geometry:
 
 
 @memoized()
-def _compile(kernel: type["_Kernel"], *variant: object) -> int:
+def _compile(kernel: type["_Kernel"], *variant: Any) -> int:
     return compiler.load(kernel(*variant))
 
 
@@ -113,7 +114,7 @@ class _Forward(_Kernel):
         biases = Matrix(bias[0], bias_step, self.constant(0)) if bias else self.zeros
         space = room(self, dtype, MAX_DEPTH)
 
-        counts = self.matrices, self.groups, (self.filters + rows - 1) // rows, cuts.count
+        counts = self.matrices, self.groups, (self.filters + rows - 1) // rows, cuts.total
         with self.tasks(counts) as ((n, group, block), first, last), self.loop(first, last) as p:
             cut, row = cuts.at(p, self.lanes), block * rows
             panel, target = cut.within(space), self._features(out, n, group).at(row, cut.start)
@@ -150,7 +151,7 @@ class _Deposit(_Kernel):
         counts = self.groups, self.parts, self.matrices
         with self.tasks(counts) as ((group, part), first, last), self.loop(first, last) as n:
             pixels, channels = self._pixels(image, n, group, part), self._channels_in(part)
-            with self.loop(0, cuts.count) as p:
+            with self.loop(0, cuts.total) as p:
                 cut = cuts.at(p, self.lanes)
                 panel, unfolded = map(cut.within, spaces)
                 with self.loop(0, self.filters, depth) as m:
@@ -211,7 +212,7 @@ class _WeightShares(_Kernel):
         per_matrix = (windows + run - 1) // run
         runs = self.matrices * per_matrix
 
-        counts = shares, self.groups, self.parts, cuts.count
+        counts = shares, self.groups, self.parts, cuts.total
         with self.tasks(counts) as ((share, group, part), first, last), self.loop(first, last) as p:
             cut, channels = cuts.at(p, self.lanes), self._channels_in(part)
             (panel, sums), rows = map(cut.within, spaces), channels * self.taps

@@ -25,7 +25,7 @@ class _Copier(Function):
         super().__init__(*[POINTER, I64, I64] * 2, I64, I64)
         self.lanes, self.size = lanes_of(dtype), dtype.itemsize
         self.kind = Type(computed_as(dtype), self.lanes)
-        self.target = Matrix(*self.arguments[:2], self.constant(self.size))
+        self.target = Matrix(*self.arguments[:3])._replace(column_step=self.constant(self.size))
         self.source = Matrix(*self.arguments[3:6])
         self.rows, self.columns = self.arguments[6:]
 

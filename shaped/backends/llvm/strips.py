@@ -156,10 +156,10 @@ class _Strip(Function):
 
 
 class Panels(NamedTuple):
-    """Columns, cut into `count` panels whose widths differ by at most a vector."""
+    """Columns, cut into a `total` of panels whose widths differ by at most a vector."""
 
     columns: Value
-    count: Value
+    total: Value
     narrow: Value
     """The vectors in a narrow panel."""
     wide_count: Value
@@ -169,7 +169,7 @@ class Panels(NamedTuple):
 
     @staticmethod
     def words(dtype: Dtype, columns: int) -> list[int]:
-        """The fields, for a frame. The second is the count."""
+        """The fields, for a frame. The second is the total."""
         lanes = lanes_of(dtype)
         total = -(-columns // lanes)
         # Three vectors go with eight rows, which divide the usual sizes.
@@ -186,7 +186,7 @@ class Panels(NamedTuple):
         width = (self.narrow + is_wide.to("zext", "i64")) * lanes
         start = (index * self.narrow + f.smaller(index, self.wide_count)) * lanes
         strip = f.select(is_wide, self.wide_strip, self.narrow_strip)
-        strip = f.select(index.equals(self.count - 1), self.last_strip, strip)
+        strip = f.select(index.equals(self.total - 1), self.last_strip, strip)
         return Panel(
             start, f.smaller(self.columns - start, width), width, strip.to("inttoptr", "ptr")
         )

@@ -56,12 +56,12 @@ class _Axis(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """Some channels of `count` windows from the `first`, which are counted across images."""
+    """Some channels of a run of windows from the `first`, which are counted across images."""
 
     image: Value
     channels: Value
     first: Value
-    count: Value
+    length: Value
 
 
 class _Segment(NamedTuple):
@@ -134,8 +134,8 @@ class Unfolder:
             inside = down.corner(y.value) * down.step + along.corner(x.value) * along.step
             return n.value * self.batch_step + inside - lane * self.lane_step
 
-        with f.loop(0, windows.count, self.lanes) as j:
-            used = f.smaller(windows.count - j, self.lanes)
+        with f.loop(0, windows.length, self.lanes) as j:
+            used = f.smaller(windows.length - j, self.lanes)
             lane, done = Variable(f.constant(0)), Variable(f.constant(0))
             ys, xs = Variable(iota), Variable(iota)
             with f.while_(lambda: lane.value < used):

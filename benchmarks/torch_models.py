@@ -1,0 +1,79 @@
+"""The models that `models.py` times, in plain PyTorch and under the same parameter names."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = 1 if inputs == outputs else 2
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn1, self.bn2 = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
+        self.downsample = nn.Identity()
+        if stride > 1:
+            projection = nn.Conv2d(inputs, outputs, 1, stride, bias=False)
+            self.downsample = nn.Sequential(projection, nn.BatchNorm2d(outputs))
+
+    def forward(self, x):
+        change = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        return change.add_(self.downsample(x)).relu_()
+
+
+class ResNet18(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
+        self.layer1, self.layer2, self.layer3, self.layer4 = (
+            nn.Sequential(BasicBlock(a, b), BasicBlock(b, b))
+            for a, b in [(64, 64), (64, 128), (128, 256), (256, 512)]
+        )
+        self.fc = nn.Linear(512, 1000)
+
+    def forward(self, x):
+        x = F.max_pool2d(self.bn1(self.conv1(x)).relu_(), 3, 2, 1)
+        return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
+
+
+def cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(inplace=True), nn.Linear(128, 10)),
+    )
+
+
+class Gpt(nn.Module):
+    """It borrows the parameters of PyTorch's encoder, whose own `forward` has no KV cache."""
+
+    def __init__(self, vocab, context, embed, heads, layers):
+        super().__init__()
+        self.wte, self.wpe = nn.Embedding(vocab, embed), nn.Embedding(context, embed)
+        block = nn.TransformerEncoderLayer(embed, heads, 4 * embed)
+        self.blocks = nn.TransformerEncoder(block, layers, nn.LayerNorm(embed), False)
+        self.heads = heads
+
+    def hidden(self, ids, past=None):
+        """With a `past`, `ids` is one token."""
+        (batch, length), start, caches = ids.shape, past[0][0].shape[2] if past else 0, []
+        x = self.wte(ids) + self.wpe.weight[start : start + length]
+        for i, layer in enumerate(self.blocks.layers):
+            attn = layer.self_attn
+            qkv = F.linear(layer.norm1(x), attn.in_proj_weight, attn.in_proj_bias)
+            q, k, v = qkv.view(batch, length, 3, self.heads, -1).transpose(1, 3).unbind(2)
+            if past:
+                k, v = torch.cat((past[i][0], k), 2), torch.cat((past[i][1], v), 2)
+            caches.append((k, v))
+            heads = F.scaled_dot_product_attention(q, k, v, is_causal=not past)
+            x = x + attn.out_proj(heads.transpose(1, 2).flatten(2))
+            x = x + layer.linear2(F.gelu(layer.linear1(layer.norm2(x)), approximate="tanh"))
+        return self.blocks.norm(x), caches
+
+    def forward(self, ids):
+        return F.linear(self.hidden(ids)[0], self.wte.weight)
+
+    def decode(self, ids, past):
+        x, caches = self.hidden(ids, past)
+        return F.linear(x[:, -1], self.wte.weight), caches
