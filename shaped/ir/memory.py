@@ -123,7 +123,9 @@ class Pool:
             try:
                 block = shelf.pop()
             except IndexError:
-                block = self._grow(size)
+                block = None
+            # Outside the handler, or an OutOfMemory would keep every caller's tensors alive.
+            block = block or self._grow(size)
             buffer = new(Buffer)
             buffer.home = shelf
             buffer.block = block

@@ -12,7 +12,7 @@ from shaped.nn.tree import Branch
 from shaped.replay import gradient, trees
 from shaped.replay.graph import Storage, Use
 from shaped.replay.recorder import Recorder
-from shaped.replay.recording import Origin, Recording, Slot
+from shaped.replay.recording import Origin, Recording, Slot, Traced
 from shaped.tensor.observing import observed_by
 from shaped.tensor.tensor import Tensor
 from shaped.tensor.value import Value, new
@@ -67,6 +67,13 @@ class _Call:
                 "would not. Return the new ones instead."
             )
 
+        self.origins: dict[object, Origin] = {
+            x._leaf: x
+            for x in recorder.reads
+            if isinstance(x, Parameter) and x not in recorder.writes
+        }
+        self.origins |= {x._history: i for i, x in reversed(list(enumerate(self.arguments)))}
+
     def recording(self) -> Recording:
         recorder, slots = self.recorder, []
         self._check_gradients()
@@ -88,9 +95,7 @@ class _Call:
                 x.storage for x in (*(slot.use for slot in slots), *recorder.writes.values())
             }
             if _persists(lambda: bool(recorder.survivors() - returned)):
-                raise _Unrepeatable(
-                    "it keeps a tensor that it does not return. Keep state in an nn.Buffer"
-                )
+                raise _Unrepeatable("it keeps a tensor that it does not return. Use an nn.Buffer")
         marks = [getattr(x._history, "marks", x._history) for x in self.arguments]
         marks += [gradients._marks for gradients in self.given]
         return Recording(recorder, list(self.arguments.values()), template, slots, marks)
@@ -100,8 +105,8 @@ class _Call:
         known = {x._mark for x in self.recorder.reads if isinstance(x, Parameter)}
         keys = [key for gradients in trees.gradients_in(self.result) for key in gradients._values]
         for key in keys:
-            if isinstance(key, tape.Source) and isinstance(key.subject, Value):
-                key.subject = self.originals.get(key.subject, key.subject)
+            if isinstance(key, tape.Source):
+                self._restore_subject(key)
         if not known.issuperset(keys):
             raise _Unrepeatable(
                 "it returns Gradients of other than its own parameters. Return grads[x]"
@@ -115,20 +120,30 @@ class _Call:
             pullback, ends = gradient.record(self.recorder, x, self.start)
         except TapeError:
             return Slot(use, x._spec, tape.Node((), history.marks, spent=True))
-        return Slot(use, x._spec, history.marks, pullback, list(map(self._origin, ends)))
+        origins = list(map(self._origin, ends))
+        if history not in ends:
+            return Slot(use, x._spec, history.marks, origins, pullback)
+        if len(ends) > 1:
+            raise _Unrepeatable("it returns what trace() gave it, in the middle of a tape")
+        return Slot(use, x._spec, history.marks, origins)
 
     def _origin(self, node: tape.Node) -> Origin:
-        for position, x in enumerate(self.arguments):
-            if x._history is node:
+        if node not in self.origins:
+            if not isinstance(node, tape.Source) or node.time < self.start or node.key is not node:
+                raise _Unrepeatable(
+                    "its result is traced to a tensor that is neither an argument nor a parameter "
+                    "as it was before the call"
+                )
+            self.origins[node] = Traced(self._restore_subject(node))
+        return self.origins[node]
+
+    def _restore_subject(self, source: tape.Source) -> int | None:
+        """If `trace()` was called on an argument's stand-in, credit the argument, and say which."""
+        for position, (alias, original) in enumerate(self.originals.items()):
+            if source.subject is alias:
+                source.subject = original
                 return position
-        for variable in self.recorder.reads:
-            if variable._history is node and variable not in self.recorder.writes:
-                assert isinstance(variable, Parameter)
-                return variable
-        raise _Unrepeatable(
-            "its result is traced to something other than an argument or a parameter that is "
-            "traced around the call. Put the training() block or trace() outside, or backward inside"
-        )
+        return None
 
 
 def _is_live(history: tape.History) -> bool:

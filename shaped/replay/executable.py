@@ -72,7 +72,7 @@ class Executable:
 
     @functools.cached_property
     def _last_risk(self) -> int:
-        """The last node that can raise: by a wrong index, or by starting a segment, which allocates."""
+        """The last node after which a wrong index, or a later segment's allocation, can raise."""
         last_segment = len(self.nodes) - len(self._segments[-1].nodes)
         return max(
             [last_segment - 1, *(at for at, node in enumerate(self.nodes) if _can_fail(node))]

@@ -19,8 +19,9 @@ def explained(recording: Recording) -> str:
     nodes = recording.executable.nodes
     times = [_seconds(node, recording.sample_numbers) for node in nodes]
     total = sum(filter(None, times))
+    count = sum(len(node.ops) for node in nodes)
     lines = [
-        f"{len(nodes)} kernels for {sum(len(node.ops) for node in nodes)} ops, {total * 1e6:.1f} µs in all",
+        f"{len(nodes)} kernels for {count} ops, {total * 1e6:.1f} µs in all",
         f"{'#':>4} {'µs':>9}  {'kernel':<32} ops",
     ]
     for number, (node, seconds) in enumerate(zip(nodes, times, strict=True)):
@@ -57,7 +58,7 @@ def _seconds(node: Node, live: list[float]) -> float | None:
         backend.upload(np.zeros(storage.before + storage.nbytes, np.uint8), memory[storage])
     buffers = [memory[storage].at(storage.before + offset) for storage, offset in places]
     numbers = [live[x.position] if isinstance(x, Live) else x for x in node.numbers]
-    kernel, samples = backend.compile(node.primitive), []
+    kernel, samples = backend.compile(node.primitive), list[float]()
     while len(samples) < 3 or sum(samples) < _SECONDS_PER_KERNEL:
         start = time.perf_counter()
         kernel(buffers, numbers)

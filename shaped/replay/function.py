@@ -206,7 +206,7 @@ class _JittedModule(Module):
 
 
 @overload
-def jit(module: M, /, *, verify: bool = False) -> M: ...
+def jit(module: M, /, *, verify: bool = False) -> M: ...  # type: ignore[overload-overlap]
 @overload
 def jit(function: Callable[P, R], /, *, verify: bool = False) -> Jitted[P, R]: ...
 @overload

@@ -134,7 +134,8 @@ def _joined(
     if (repeats and _cost(first.results) > _CHEAP) or (kept and by_columns):
         return None
 
-    draft, known = Draft(reader, second.sizes, folded), {}
+    draft = Draft(reader, second.sizes, folded)
+    known: dict[int, Expr] = {}
     for i, (use, layout) in enumerate(zip(reader.inputs, second.inputs, strict=True)):
         if use.storage not in producer.outputs:
             continue

@@ -98,7 +98,8 @@ class Recorder(Observer):
         self._uses.update(zip(buffers[len(specs) :], map(Use, outputs), strict=True))
         passed: tuple[Number, ...] = tuple(x.live if isinstance(x, _Tagged) else x for x in numbers)
         backend = plan.results[0].device.backend
-        self.nodes.append(Node(plan.primitive, backend, inputs, outputs, passed, (op.name,)))
+        name = getattr(plan.primitive, "name", op.name)
+        self.nodes.append(Node(plan.primitive, backend, inputs, outputs, passed, (name,)))
 
     def read(self, variable: Any, data: Buffer) -> Buffer:
         use = self._locals.get(variable) or self.writes.get(variable)

@@ -18,8 +18,16 @@ from shaped.tensor.observing import Undo
 from shaped.tensor.spec import Spec
 from shaped.tensor.value import Value, new
 
-Origin: TypeAlias = int | Parameter
-"""Where a gradient goes: to a tensor argument, by its position, or to a parameter."""
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A call of `trace()` inside the function: on an argument, by its position, or on some other."""
+
+    argument: int | None
+
+
+Origin: TypeAlias = int | Parameter | Traced
+"""Where a gradient goes. An int is the position of a tensor argument."""
 
 _spec_and_frozen = operator.attrgetter("_spec", "_frozen")
 
@@ -31,9 +39,10 @@ class Slot:
     use: Use
     spec: Spec
     history: History
-    """What every replay's tensor remembers; or, with a `pullback`, just its marks."""
-    pullback: Pullback | None = None
+    """What every replay's tensor remembers; or, if it has `origins`, just its marks."""
     origins: Sequence[Origin] = ()
+    pullback: Pullback | None = None
+    """The way back to the origins. A tensor that is its one origin needs none."""
 
 
 class Outcome(NamedTuple):
@@ -122,14 +131,24 @@ class Recording:
                 undo()
             raise
 
+        sources: dict[Traced, tape.Source] = {}
+
+        def node_of(origin: Origin) -> Any:
+            if isinstance(origin, Traced):
+                subject = None if origin.argument is None else tensors[origin.argument]
+                return sources.setdefault(origin, tape.Source(subject))
+            return tensors[origin]._history if isinstance(origin, int) else origin._leaf
+
         def filled(slot: Slot) -> Value:
             history = slot.history
-            if slot.pullback is not None:
-                parents: Any = [
-                    (tensors[x] if isinstance(x, int) else x)._history for x in slot.origins
-                ]
+            if slot.origins:
                 assert not isinstance(history, tape.Node)
-                history = Replayed(slot.pullback, parents, history, buffers, live)
+                parents = list(map(node_of, slot.origins))
+                if slot.pullback is None:
+                    history = parents[0]
+                    history.marks = slot.history
+                else:
+                    history = Replayed(slot.pullback, parents, history, buffers, live)
             return new(buffers[slot.use.storage].at(slot.use.offset), slot.spec, history)
 
         result = trees.mapped(self._template, Slot, filled, copying=True)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from shaped.ir.backend import HostWork
-from shaped.ir.primitives import Map, Program
+from shaped.ir.primitives import Map, Program, Ref
 from shaped.replay.graph import Draft, Node, Storage, Use, number_key
 
 
@@ -20,6 +20,7 @@ def unpacked(nodes: Iterable[Node]) -> Iterator[Node]:
             yield replace(
                 node,
                 primitive=work,
+                ops=(getattr(work, "name", node.ops[0]),),
                 inputs=tuple(Use(use.storage, use.offset + offset) for use, offset in reads),
                 outputs=tuple(node.outputs[slot - count] for slot, _ in places if slot >= count),
                 numbers=tuple(node.numbers[i] for i in numbers),
@@ -28,7 +29,7 @@ def unpacked(nodes: Iterable[Node]) -> Iterator[Node]:
 
 def _is_batch(program: Program, inputs: int, outputs: int) -> bool:
     """Whether each of its outputs is all written by one map, which reads only its inputs."""
-    written = []
+    written: list[Ref] = []
     for work, places, _ in program.steps:
         if not isinstance(work, Map):
             return False

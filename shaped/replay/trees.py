@@ -44,7 +44,7 @@ def _items(x: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def signature(x: object, tensors: list[Value]) -> Hashable:
+def signature(x: object, tensors: list[Value]) -> object:
     """All that a recording may depend on, in an argument. Its tensors are appended."""
     if type(x) is Tensor:
         tensors.append(x)

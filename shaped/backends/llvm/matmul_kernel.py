@@ -160,7 +160,7 @@ class _Product(KernelFunction):
         rest: tuple[Value, ...],
         finishing: Value,
     ) -> None:
-        """One tile. It goes to `edge` if it is to be finished, or if a vector would overrun a row."""
+        """One tile. It goes to `edge` to be finished, or if a vector would overrun a row."""
         ragged = (tile.columns & self.lanes - 1).differs(0)
 
         def copy_rows(target: _Rows, source: _Rows) -> None:
@@ -215,10 +215,10 @@ class _Finish:
                     base + (tile.row * row_step + tile.column * column_step),
                     self.slots + (i + 2) * WORD,
                 )
-            for i in range(WATCHED):
+            for n in range(WATCHED):
                 f.store(
-                    f.load(POINTER, self.slots + self._word(1 + i) * WORD),
-                    self.watchlist + i * WORD,
+                    f.load(POINTER, self.slots + self._word(1 + n) * WORD),
+                    self.watchlist + n * WORD,
                 )
             return [self._word(0)]
 

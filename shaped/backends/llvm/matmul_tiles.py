@@ -121,8 +121,8 @@ def compile_tile(dtype: Dtype, width: int, watches: bool = False) -> int:
     with f.loop(0, depth // UNROLL) as turn:
         # One line at a time: all at once, they would take every slot for a cache miss.
         part = turn // lines * (watched_step if watches else out_step) + turn % lines * 64
-        for i in range(WATCHED if watches else 1):
-            f.prefetch((f.load(POINTER, watchlist + i * 8) if watches else out) + part, 1 + watches)
+        for n in range(WATCHED if watches else 1):
+            f.prefetch((f.load(POINTER, watchlist + n * 8) if watches else out) + part, 1 + watches)
         f.prefetch(line.value, level=2)
         line.value += ahead_step
         for _ in range(UNROLL):
