@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from shaped.ir.expr import Expr
-from shaped.ir.scalar import Operand, Scalar, settle, unify
+from shaped.ir.scalar import Operand, Scalar, is_weak, settle, unify, weak
 
 Derivative: TypeAlias = Callable[..., "Operand | tuple[Operand, ...]"]
 """From the arguments and then the result, the partial derivative in each argument.
@@ -25,6 +25,9 @@ class Formula:
 
     def __call__(self, *operands: Operand) -> Scalar:
         """The formula's value at scalars of one dtype."""
+        if operands and all(map(is_weak, operands)):
+            # Made of numbers alone, it has no gradient, and takes the dtype of what it meets.
+            return weak(self.body(*map(weak, operands)))
         return self.at(*unify(self.name, *operands))
 
     def at(self, *args: Scalar) -> Scalar:

@@ -127,7 +127,7 @@ def as_scalar(value: Operand, dtype: Dtype) -> Scalar:
     return value if isinstance(value, Scalar) else constant(value, dtype)
 
 
-def _is_weak(operand: Operand) -> bool:
+def is_weak(operand: Operand) -> bool:
     """Whether it is made of Python numbers alone, as `where(c, 1, 0)` is, and so has no dtype.
 
     A weak node is computed in f64 until it meets a dtype. Its `value` is the family it can adopt.
@@ -135,10 +135,15 @@ def _is_weak(operand: Operand) -> bool:
     return not isinstance(operand, Scalar) or isinstance(operand.expr.value, type)
 
 
+def weak(operand: Operand) -> Scalar:
+    """`operand`, as a `Scalar` that still has no dtype if it is a number."""
+    return operand if isinstance(operand, Scalar) else _node("mul", Number, operand, 1)
+
+
 def _adopt(expr: Expr, dtype: Dtype) -> Expr:
     if expr.op == "constant":
         return constant(expr.value, dtype).expr
-    if not _is_weak(Scalar(expr)):
+    if not is_weak(Scalar(expr)):
         return expr
     dtypes.require(expr.op, dtype, expr.value, "operand")
     args = tuple(arg if arg.dtype is bool_ else _adopt(arg, dtype) for arg in expr.args)
@@ -148,12 +153,12 @@ def _adopt(expr: Expr, dtype: Dtype) -> Expr:
 def settle(value: Operand, dtype: Dtype) -> Scalar:
     """`value`, in `dtype` if it has no dtype of its own."""
     scalar = as_scalar(value, dtype)
-    return Scalar(_adopt(scalar.expr, dtype)) if _is_weak(value) else scalar
+    return Scalar(_adopt(scalar.expr, dtype)) if is_weak(value) else scalar
 
 
 def unify(op: str, *operands: Operand) -> list[Scalar]:
     """The operands, all in the one dtype that those of them that have a dtype share."""
-    typed = [x.dtype for x in operands if isinstance(x, Scalar) and not _is_weak(x)]
+    typed = [x.dtype for x in operands if isinstance(x, Scalar) and not is_weak(x)]
     if not typed:
         return [as_scalar(x, dtypes.f64) for x in operands]
     return [settle(x, dtypes.common(op, *typed)) for x in operands]
@@ -167,7 +172,7 @@ def _node(op: Operation, family: Dtype, *operands: Operand) -> Scalar:
         raise DtypeError(f"{op}: needs conditions, not {dtype.__name__}. Compare first: (x > 0).")
     if op in ("lt", "le", "eq", "ne"):
         return Scalar(Expr(op, bool_, args))
-    return Scalar(Expr(op, dtype, args, family if all(map(_is_weak, operands)) else None))
+    return Scalar(Expr(op, dtype, args, family if all(map(is_weak, operands)) else None))
 
 
 def where(condition: Scalar, a: Operand, b: Operand, /) -> Scalar:
@@ -176,7 +181,7 @@ def where(condition: Scalar, a: Operand, b: Operand, /) -> Scalar:
         raise TypeError(f"where: the condition must be a Scalar, not {type(condition).__name__}")
     dtypes.require("where", condition.dtype, bool_, "condition")
     first, second = unify("where", a, b)
-    family = dtypes.DType if _is_weak(a) and _is_weak(b) else None
+    family = dtypes.DType if is_weak(a) and is_weak(b) else None
     return Scalar(Expr("where", first.dtype, (condition.expr, first.expr, second.expr), family))
 
 
