@@ -9,7 +9,7 @@ from shaped.tensor.spec import Spec
 RESULT = "the result"
 """How the path of a result begins. No argument's can, since it has a space."""
 
-_MAX_VERDICTS = 1024
+MAX_VERDICTS = 1024
 
 
 class Expected:
@@ -38,6 +38,6 @@ class Judge:
         matcher = Matcher(self.name, self._resized)
         for path, expected, spec in found:
             matcher.match(path, expected.pattern, spec, sized_names=not path.startswith(RESULT))
-        if len(self._passed) >= _MAX_VERDICTS:
+        if len(self._passed) >= MAX_VERDICTS:
             self._passed.clear()
         self._passed.add(key)

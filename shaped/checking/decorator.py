@@ -6,12 +6,13 @@ import os
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 from shaped import dims
 from shaped.checking import foreign, scope
-from shaped.checking.call import RESULT, Found, Judge
-from shaped.checking.visitors import Visitor, Visitors
+from shaped.checking.call import MAX_VERDICTS, RESULT, Found, Judge
+from shaped.checking.visitors import Visitor, Visitors, goes_by_kind
+from shaped.tensor.value import Value
 
 T = TypeVar("T")
 
@@ -63,14 +64,45 @@ def _member(member: Any, resized: Collection[object], names: dict[str, Any]) -> 
     return _wrap(member, resized, scope.local_names(member) | names)
 
 
+class _Verdict(NamedTuple):
+    """The tensors of arguments that have passed, and the kinds of result that did with them."""
+
+    found: Found
+    results: set[object]
+
+
+def _kind(value: object) -> object:
+    return value._spec if isinstance(value, Value) else type(value)
+
+
 def _wrap(
     function: Callable[..., Any], resized: Collection[object], names: dict[str, Any]
 ) -> Callable[..., Any]:
     """The annotations are read at the first call, when all that they name has been defined."""
     checks = functools.cache(lambda: _Checks(function, resized, names))
 
+    passed: dict[object, _Verdict] = {}
+
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return checks().call(args, kwargs)
+        # The hot path: a call whose specs and types have all passed before.
+        key: tuple[object, ...]
+        key = tuple([x._spec if isinstance(x, Value) else type(x) for x in args])
+        if kwargs:
+            key += tuple([(name, _kind(x)) for name, x in kwargs.items()])
+        verdict = passed.get(key)
+        if verdict is None:
+            if not checks().goes_by_kinds:
+                return checks().call(args, kwargs)
+            if len(passed) >= MAX_VERDICTS:
+                passed.clear()
+            verdict = passed[key] = _Verdict(checks().arguments(args, kwargs), set())
+        found, results = verdict
+        result = function(*args, **kwargs)
+        if (result._spec if isinstance(result, Value) else type(result)) not in results:
+            checks().returned(result, list(found))
+            if checks().result_goes_by_kind and len(results) < MAX_VERDICTS:
+                results.add(_kind(result))
+        return result
 
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
         return await checks().call(args, kwargs)
@@ -90,8 +122,11 @@ class _Checks:
         title = getattr(function, "__qualname__", type(function).__name__)
         self._judge = Judge(title.rpartition("<locals>.")[2], resized)
         maker = Visitors(self._judge)
-        visitors = {name: maker.of(hint) for name, hint in scope.hints(function, names).items()}
+        hints = scope.hints(function, names)
+        visitors = {name: maker.of(hint) for name, hint in hints.items()}
         self._result = visitors.pop("return", None)
+        self.result_goes_by_kind = goes_by_kind(hints.pop("return", Any))
+        self.goes_by_kinds = all(map(goes_by_kind, hints.values())) and not maker.met_jaxtyping
 
         self._positional: list[tuple[int, str, Visitor]] = []
         self._keywords: dict[str, Visitor | None] = {}
@@ -118,18 +153,18 @@ class _Checks:
             self.call = lambda args, kwargs: scoped(*args, **kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        found = self._arguments(args, kwargs)
-        return self._returned(self._function(*args, **kwargs), found)
+        found = self.arguments(args, kwargs)
+        return self.returned(self._function(*args, **kwargs), found)
 
     async def _await(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # jaxtyping's context belongs to the thread, so it cannot stay open while others run.
         with self._context():
-            self._arguments(args, kwargs)
+            self.arguments(args, kwargs)
         result = await self._function(*args, **kwargs)
         with self._context():
-            return self._returned(result, self._arguments(args, kwargs))
+            return self.returned(result, self.arguments(args, kwargs))
 
-    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found:
         found: Found = []
         count = len(args)
         for at, name, visit in self._positional:
@@ -145,7 +180,7 @@ class _Checks:
         self._judge.verify(found)
         return found
 
-    def _returned(self, result: Any, found: Found) -> Any:
+    def returned(self, result: Any, found: Found) -> Any:
         if self._result is not None and result is not NotImplemented:
             self._result(result, RESULT, found)
             self._judge.verify(found)

@@ -7,6 +7,7 @@ import collections
 import sys
 from collections import abc
 from collections.abc import Callable, Sequence
+from types import UnionType
 from typing import (
     Annotated,
     Any,
@@ -14,6 +15,7 @@ from typing import (
     Required,
     TypeAlias,
     TypeVar,
+    Union,
     get_args,
     get_origin,
     get_type_hints,
@@ -25,7 +27,8 @@ from shaped.checking import foreign
 from shaped.checking.call import Expected, Found, Judge
 from shaped.errors import ShapedError
 from shaped.tensor.annotation import Origin
-from shaped.tensor.matcher import alternatives, resolved
+from shaped.tensor.matcher import resolved
+from shaped.tensor.tensor import Tensor
 from shaped.tensor.value import Value
 
 Visitor: TypeAlias = Callable[[Any, str, Found], None]
@@ -39,6 +42,17 @@ _MAPPINGS = (
     abc.Mapping,
     abc.MutableMapping,
 )
+
+
+def goes_by_kind(hint: Any) -> bool:
+    """Whether a tensor's spec, or any other value's type, is enough to tell if it fits `hint`."""
+    hint = resolved(hint)
+    origin = get_origin(hint)
+    if origin in (Union, UnionType):
+        return all(map(goes_by_kind, get_args(hint)))
+    kind = origin._kind if isinstance(origin, Origin) else hint
+    is_plain = type(kind) is type and not issubclass(kind, Value | tuple)
+    return is_plain or kind is Tensor or kind is Any
 
 
 class Visitors:
@@ -77,8 +91,8 @@ class Visitors:
             return self._of_tensors(hint.__bound__)
         if origin is Annotated:
             return self._annotated(hint)
-        if len(options := alternatives(hint)) > 1:
-            return self._union(options)
+        if origin in (Union, UnionType):
+            return self._union(args)
         if origin in _MAPPINGS and args:
             return self._mapping(origin, *args)
         if (origin in _COLLECTIONS and args) or (origin is tuple and args[1:] == (...,)):

@@ -42,6 +42,7 @@ from shaped import (
     f32,
     f64,
     i64,
+    jit,
     nn,
 )
 from shaped.backends.numpy import NumpyBackend
@@ -272,6 +273,38 @@ def test_other_annotations_go_to_beartype(hint, right, wrong):
     f(right)
     with pytest.raises(BeartypeCallHintViolation, match=r"(?i)f: a"):
         f(wrong)
+
+
+def test_a_verdict_is_not_reused_for_a_value_that_only_looks_the_same():
+    parameter = nn.Parameter(GOOD)
+    for hint, right, wrong in [
+        (nn.Parameter[tuple[Batch, Hidden]], parameter, GOOD),
+        (Pair, Pair(1, GOOD), Pair(1, BAD)),
+        (Annotated[int, Is[lambda n: n > 0]] | None, 1, 0),
+    ]:
+        for f, key in (taking(hint), "a"), (taking(result=hint), "gives"):
+            f(**{key: right})
+            with pytest.raises((TypeError, ShapeError, BeartypeCallHintViolation)):
+                f(**{key: wrong})
+
+
+def test_with_jit_on_either_side():
+    @checked
+    class Model(nn.Module):
+        @jit
+        def forward(self, x: Rows) -> Rows:
+            return x + 1
+
+    @jit
+    @checked
+    def inner(x: Rows) -> Rows:
+        return x + 1
+
+    for f in Model(), inner:
+        for _ in range(2):
+            assert f(GOOD).sum().item() == 6
+        with pytest.raises(ShapeError, match="x is"):
+            f(BAD)
 
 
 def test_every_kind_of_parameter():

@@ -61,7 +61,7 @@ def uniform(
     with np.errstate(over="ignore"):
         top, bottom = dtype.type(high), dtype.type(low)
         held = top, bottom, dtypes.compute_type(dtype).type(high - low)
-    if not (low <= high and all(math.isfinite(x) for x in held)):  # type: ignore[arg-type]
+    if not (low <= high and all(math.isfinite(x) for x in held)):
         raise ValueError(
             f"uniform: needs low <= high, and a span that is finite in {dtype.__name__}, "
             f"not {low} and {high}"
