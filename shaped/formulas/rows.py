@@ -5,7 +5,7 @@ import math
 from shaped import dtypes
 from shaped.formulas.formula import held, pointwise
 from shaped.ir import scalar as s
-from shaped.ir.scalar import Scalar, exp, fold_max, fold_min, fold_sum, log, where
+from shaped.ir.scalar import Scalar, exp, fold_max, fold_min, fold_sum, where
 
 _NO_INDEX = dtypes.integer_range(dtypes.i64)[-1]
 
@@ -31,11 +31,17 @@ def std(x: Scalar, correction: Scalar) -> Scalar:
     return root(var(x, correction))
 
 
+def log_total(z: Scalar) -> Scalar:
+    """log(Σ e^z) of a centred row. The peak's 1 stays out of the sum, so a small rest survives."""
+    peak = (z == 0).astype(z.dtype)
+    return s.log1p(fold_sum(exp(z) - peak) + (fold_sum(peak) - 1))
+
+
 def logsumexp(x: Scalar) -> Scalar:
     """log(Σ e^x), shifted by the largest element, which the result does not depend on."""
     peak = held(fold_max(x))
     shift = where(abs(peak) == math.inf, 0, peak)
-    return shift + log(fold_sum(exp(x - shift)))
+    return shift + log_total(x - shift)
 
 
 def centred(x: Scalar) -> Scalar:
@@ -57,7 +63,7 @@ def softmax_pullback(g: Scalar, x: Scalar, y: Scalar) -> tuple[Scalar]:
 def log_softmax(x: Scalar) -> Scalar:
     """x - log(Σ e^x)."""
     z = centred(x)
-    return z - log(fold_sum(exp(z)))
+    return z - log_total(z)
 
 
 def log_softmax_pullback(g: Scalar, x: Scalar, y: Scalar) -> tuple[Scalar]:

@@ -14,7 +14,8 @@ from shaped.ir.scalar import Scalar
 from shaped.shapes.axes import Axis, find_all
 from shaped.tensor.dispatch import apply
 from shaped.tensor.lifting import as_number, stored_as
-from shaped.tensor.plan import Plan, Specs, operation
+from shaped.tensor.ops.views import stretched
+from shaped.tensor.plan import Partial, Plan, Specs, each, operation
 from shaped.tensor.sweep import Sweep, per_row, suffix
 from shaped.tensor.value import Value
 
@@ -53,15 +54,19 @@ def _reduce(specs: Specs, reduction: Reduction, keepdims: bool, *axes: Axis) -> 
         raise ShapeError(name, f"an empty axis of {describe(x.shape)} has none to choose", x.shape)
     numbers = [scalar.number(i, x.dtype) for i in range(reduction.numbers)]
     value = reduction.formula(scalar.element(0, x.dtype), *numbers)
-    return Sweep(
+    out = per_row(value, stored_as(value, x.dtype), x.shape, folded, keepdims)
+    plan = Sweep(
         name,
         x.shape,
         places=(suffix(x.shape, x.shape),),
-        outputs=(per_row(value, stored_as(value, x.dtype), x.shape, folded, keepdims),),
+        outputs=(out,),
         folded=folded,
         counters=(position_in_row(x.shape, folded),) if value.dtype is dtypes.i64 else (),
         numbers=(f64,) * reduction.numbers,
     ).plan(specs)
+    if reduction is _sum:  # Its gradient only repeats the result's, so a view will do.
+        plan.backward = each(Partial(lambda g: stretched(g, out.places, x.shape)))
+    return plan
 
 
 def position_in_row(shape: Shape, folded: tuple[int, ...]) -> Strides:

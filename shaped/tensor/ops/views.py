@@ -152,7 +152,20 @@ def broadcast_like(x: Value, other: Value, /) -> Value:
 @operation
 def _broadcast_to(specs: Specs, *target: int) -> Plan:
     (x,) = specs
-    places, shape = matching.embed("broadcast_to", x.shape, target)
+    return _stretch(x, *matching.embed("broadcast_to", x.shape, target))
+
+
+def stretched(x: Value, places: tuple[int, ...], shape: Shape) -> Value:
+    """`broadcast_to` for other ops' rules: axis `i` goes to `places[i]`, and nothing is checked."""
+    return apply(_stretched(len(places), *places, *shape), (x,))
+
+
+@operation
+def _stretched(specs: Specs, rank: int, *places_and_shape: int) -> Plan:
+    return _stretch(specs[0], places_and_shape[:rank], places_and_shape[rank:])
+
+
+def _stretch(x: Spec, places: tuple[int, ...], shape: Shape) -> Plan:
     out = x.viewed(shape, x.layout.spread(places, len(shape)).strides)
     if not issubclass(x.dtype, Floating):
         return Plan(out, None)
