@@ -39,8 +39,9 @@ def pad(op: str, shape: Shape, widths: Widths, mode: PadMode) -> Shape:
     """The shape after padding. A negative width crops."""
     one_of(op, mode, PadMode)
     for dim, (before, after) in zip(shape, widths, strict=True):
-        most = {"reflect": dim - 1, "replicate": math.inf if dim else 0, "circular": dim}
-        if dim + min(before, 0) + min(after, 0) < 0:
+        left = dim + min(before, 0) + min(after, 0)
+        most = {"reflect": dim - 1, "replicate": math.inf if dim else 0, "circular": left}
+        if left < 0:
             problem = f"({before}, {after}) crops more than all of {describe_dim(dim)}"
         elif max(before, after) > max(most.get(mode, math.inf), 0):
             problem = f"{describe_dim(dim)} is too short for ({before}, {after}) in mode {mode!r}"

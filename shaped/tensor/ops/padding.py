@@ -41,7 +41,13 @@ def pad(
         raise ValueError(f"pad: a value goes with mode 'constant', not with {mode!r}")
     for at, (before, after) in enumerate(widths):
         if before or after:
-            numbers = before, spec.shape[at]
+            if mode == "circular" and min(before, after) < 0:  # What is cropped does not wrap.
+                x = apply(
+                    _pad((min(before, 0), min(after, 0)), at),
+                    (x,),
+                    (as_number("pad", 0, spec.dtype),),
+                )
+            numbers = max(before, 0) if mode == "circular" else before, x._spec.shape[at]
             x = take(x, at, apply(_sources(spec.device, mode, shape[at]), (), numbers))
     return x
 

@@ -136,7 +136,7 @@ def test_average_pool(dev, rng):
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
 def test_pad(dev, rng, mode):
-    widths = pair(rng, -1 if mode == "constant" else 0, 3, 4)
+    widths = pair(rng, -1, 3, 4)
     value = {"value": 1.5} if mode == "constant" else {}
     agree(
         dev,
