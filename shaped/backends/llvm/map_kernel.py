@@ -140,7 +140,7 @@ class _MapKernel(KernelFunction):
         for place, step, (dtype, access, _) in zip(
             places, steps, self.variant.streams, strict=True
         ):
-            if not is_vector or access is Access.STRIDED:
+            if not is_vector or access not in (Access.SAME, Access.ADJACENT):
                 moved.append(place + i * step)
             else:
                 unit = dtype.itemsize if dtype else 1

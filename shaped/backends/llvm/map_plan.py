@@ -75,7 +75,7 @@ def _can_widen(nodes: list[Expr], streams: tuple[Stream, ...]) -> bool:
     """Whether more lanes would not be gathered, or masked one by one, or spill out of registers."""
     narrowest = 1 if compiler.host().has("avx512bw") else 4
     return all(node.dtype is not i64 or node.op == "length" for node in nodes) and all(
-        x.dtype and x.dtype.itemsize >= narrowest and x.access is not Access.STRIDED
+        x.dtype and x.dtype.itemsize >= narrowest and x.access in (Access.SAME, Access.ADJACENT)
         for x in streams
     )
 
@@ -102,6 +102,6 @@ def _cycles(node: Expr) -> float:
 def _cost(loop: Loop, lanes: int, arithmetic: float, buffers: int, extra: float = 0) -> float:
     """Cycles for each point if vectors run along `loop`, and each run of it costs `extra`."""
     memory = sum(
-        4 * (_STRIDED_COST if step not in (0, 1) else step) for step in loop.steps[:buffers]
+        4 * (_STRIDED_COST if step not in (0, 1, 2) else step) for step in loop.steps[:buffers]
     )
     return (-(-loop.size // lanes) * (arithmetic + memory) + extra) / max(loop.size, 1)

@@ -16,12 +16,13 @@ class Access(enum.Enum):
 
     SAME = enum.auto()
     ADJACENT = enum.auto()
+    ALTERNATE = enum.auto()
     STRIDED = enum.auto()
 
     @staticmethod
     def of(stride: int) -> "Access":
         """The access for a stride in elements."""
-        return {0: Access.SAME, 1: Access.ADJACENT}.get(stride, Access.STRIDED)
+        return {0: Access.SAME, 1: Access.ADJACENT, 2: Access.ALTERNATE}.get(stride, Access.STRIDED)
 
 
 def computed_as(dtype: Dtype) -> str:
@@ -45,12 +46,22 @@ def lane_offsets(f: Function, step: Value, lanes: int) -> Value:
     return f.splat(step, lanes) * f.integers(range(lanes), "i64")
 
 
+def spaced(x: Value) -> Value:
+    """The lanes, with a zero after each."""
+    f, lanes = x.function, x.type.lanes
+    return f.shuffle(x, f.constant(0, x.type), [lane for i in range(lanes) for lane in (i, lanes)])
+
+
 def read(
     f: Function, kind: Type, address: Value, access: Access, offsets: Value, mask: Value | None
 ) -> Value:
     """A vector as it is stored. Lanes outside `mask` are not touched, and come back as zeros."""
     if access is Access.SAME:
         return f.splat(f.load(Type(kind.element), address), kind.lanes)
+    if access is Access.ALTERNATE:
+        even = spaced(mask or f.constant(1, kind.of("i1")))
+        both = read(f, even.type.of(kind.element), address, Access.ADJACENT, offsets, even)
+        return f.shuffle(both, both, range(0, even.type.lanes, 2))
     if access is Access.ADJACENT and mask is None:
         return f.load(kind, address)
     verb, place = ("load", address) if access is Access.ADJACENT else ("gather", address + offsets)
@@ -65,6 +76,9 @@ def write(
     """Store the lanes in `mask`. With `Access.SAME`, the first lane stands for them all."""
     if access is Access.SAME:
         f.store(f.lane(value), address)
+    elif access is Access.ALTERNATE:
+        even = spaced(mask or f.constant(1, value.type.of("i1")))
+        write(f, spaced(value), address, Access.ADJACENT, offsets, even)
     elif access is Access.ADJACENT and mask is None:
         f.store(value, address)
     else:

@@ -1,0 +1,30 @@
+"""The native backend's loops, at the sizes and strides where it changes how it lays them out."""
+
+import numpy as np
+import pytest
+
+import shaped
+from shaped import bf16, f32, f64, i8
+
+WIDTHS = [15, 32, 64, 129, 255, 256, 300, 1031]
+
+
+@pytest.mark.parametrize("dtype", [f32, f64, bf16, i8])
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_maps_and_folds_of_every_width(dtype, step):
+    for width in WIDTHS:
+        data = np.random.default_rng(width).integers(-1, 2, (17, width * step))
+        x, wanted = shaped.Cpu().tensor(data, dtype)[:, step - 1 :: step], data[:, step - 1 :: step]
+        assert (x + x[0]).tolist() == (wanted + wanted[0]).tolist()
+        assert x.sum(0).tolist() == wanted.sum(0).tolist()
+        assert x.sum(1).tolist() == wanted.sum(1).tolist()
+        assert (x - 2).max(1).tolist() == (wanted - 2).max(1).tolist()
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_softmax_and_the_gradient_of_alternate_elements(width):
+    data = np.random.default_rng(width).normal(size=(17, 2 * width)).astype(np.float32)
+    x, e = shaped.Cpu().tensor(data).trace(), np.exp(data.astype(float))
+    np.testing.assert_allclose(x.softmax(), e / e.sum(1, keepdims=True), rtol=2e-6)
+    e[:, ::2] = 0
+    np.testing.assert_allclose(x[:, 1::2].exp().sum().backward()[x], e, rtol=1e-6)
