@@ -37,6 +37,7 @@ from shaped.replay import RecordingWarning, jit
 from shaped.result import Err, Ok, Result, attempt
 from shaped.tensor import functions as _functions
 from shaped.tensor.cpu import Cpu
+from shaped.tensor.cuda import Cuda
 from shaped.tensor.custom import pointwise
 from shaped.tensor.device import Device
 from shaped.tensor.discovery import device, from_dlpack
@@ -48,6 +49,7 @@ from shaped.tensor.tensor import Tensor
 __all__ = [
     "CheckpointError",
     "Cpu",
+    "Cuda",
     "DType",
     "Device",
     "DeviceError",

@@ -1,1 +1,32 @@
-"""Backends run primitives on buffers. They never see tensors or tapes."""
+"""Backends run primitives on buffers. What is exported here is all that a new one needs.
+
+docs/devices.md shows how to write one. The backends in this package are not themselves public.
+"""
+
+from shaped.backends.host import HostBackend, view
+from shaped.errors import bad_index
+from shaped.ir.backend import Backend, Kernel
+from shaped.ir.expr import Expr, walk
+from shaped.ir.layout import Layout
+from shaped.ir.memory import Block, Buffer
+from shaped.ir.primitives import Gather, Map, Matmul, Primitive, Program, Scan, Scatter
+
+__all__ = [
+    "Backend",
+    "Block",
+    "Buffer",
+    "Expr",
+    "Gather",
+    "HostBackend",
+    "Kernel",
+    "Layout",
+    "Map",
+    "Matmul",
+    "Primitive",
+    "Program",
+    "Scan",
+    "Scatter",
+    "bad_index",
+    "view",
+    "walk",
+]

@@ -42,6 +42,10 @@ class Device(DeviceMethods[D], Generic[D]):
         """A DLPack capsule of a tensor on this device."""
         return dlpack.to_capsule(arrays.numpy(x) if copy else arrays.shared(x), max_version)
 
+    def _cuda_array_interface(self, x: Value) -> dict[str, Any]:
+        """The `__cuda_array_interface__` of a tensor on this device, if it has one."""
+        raise AttributeError(f"a tensor on {self!r} has no __cuda_array_interface__")
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 

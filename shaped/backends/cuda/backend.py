@@ -1,0 +1,138 @@
+"""The backend contract, on one GPU."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shaped.backends.cuda import exchange, products, slicing
+from shaped.backends.cuda.batching import batched
+from shaped.backends.cuda.cublas import Cublas, Product
+from shaped.backends.cuda.driver import Gpu
+from shaped.backends.cuda.faults import Faults
+from shaped.backends.cuda.graphs import Replay
+from shaped.backends.cuda.kernels.geometry import Target
+from shaped.backends.cuda.kernels.source import PACK_BYTES
+from shaped.backends.cuda.launches import Launches
+from shaped.backends.cuda.products import Gemm
+from shaped.composites.assembly import Multiplying
+from shaped.errors import OutOfMemory
+from shaped.ir.backend import Backend, Kernel
+from shaped.ir.layout import Layout
+from shaped.ir.memory import Block, Buffer
+from shaped.ir.primitives import Map, Matmul, Primitive, Program, Scan, copy
+
+_PRODUCTS_KEPT = 1024
+_TILE_BYTES = 512 << 20
+_SHORT_SPAN = 1 << 20
+"""Bytes that are quicker to download than it is to pick some of them out on the GPU."""
+
+
+@functools.cache
+def _open(index: int) -> tuple[Launches, Faults, Cublas]:
+    """What all backends on one GPU share. With one stream, their buffers can mix."""
+    gpu = Gpu(index)
+    faults = Faults(gpu)
+    launches = Launches(gpu, Target(gpu.multiprocessors, gpu.shared_bytes, faults.checker))
+    return launches, faults, Cublas(gpu)
+
+
+class CudaBackend(Backend):
+    """Queues its work, and waits only to download or to synchronize."""
+
+    def __init__(self, index: int = 0, memory_limit: int | None = None, tf32: bool = False) -> None:
+        super().__init__(memory_limit)
+        self.launches, self._faults, cublas = _open(index)
+        self.gpu = self.launches.gpu
+        self.product = functools.lru_cache(_PRODUCTS_KEPT)(
+            lambda work: Product(cublas, work.problem(tf32))
+        )
+        """What runs a `Gemm`."""
+        self.borrow = functools.partial(exchange.borrow, self.gpu)
+        self.capsule = functools.partial(exchange.to_capsule, self.gpu)
+        self.interface = functools.partial(exchange.to_interface, self.gpu)
+        self._copier = functools.lru_cache(64)(self.compile)
+
+    def reserve(self, nbytes: int) -> Block:
+        try:
+            return self.gpu.reserve(nbytes)
+        except (OutOfMemory, OverflowError) as error:
+            raise MemoryError(error) from None
+
+    def upload(self, array: NDArray[Any], buffer: Buffer) -> None:
+        if array.size:
+            self.gpu.write(buffer.address, array)
+
+    def download(self, buffer: Buffer, layout: Layout) -> NDArray[Any]:
+        if not layout.elements:
+            self.synchronize()
+            return np.empty(layout.sizes, layout.dtype.type)
+        strides = [step * layout.dtype.itemsize for step in layout.strides]
+        reaches = [(size - 1) * step for size, step in zip(layout.sizes, strides, strict=True)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        span = sum(map(abs, reaches)) + layout.dtype.itemsize
+        if span > _SHORT_SPAN and not layout.is_dense:
+            try:
+                return self.download(*self.dense(buffer, layout))
+            except OutOfMemory:
+                pass  # A full GPU is when saving its tensors matters most.
+        memory = self.gpu.read(buffer.address - before, span)
+        self._faults.raise_any()
+        array: NDArray[Any] = np.ndarray(layout.sizes, layout.dtype.type, memory, before, strides)
+        return array if layout.is_dense else array.copy()
+
+    def dense(self, buffer: Buffer, layout: Layout) -> tuple[Buffer, Layout]:
+        """A row-major copy of the elements."""
+        target = Layout.dense(layout.dtype, layout.sizes)
+        copied = self.pool.allocate(target.nbytes)
+        self._copier(copy(layout, target))((buffer, copied), ())
+        return copied, target
+
+    def synchronize(self) -> None:
+        self.gpu.wait()
+        self._faults.raise_any()
+
+    def lower(self, primitive: Primitive) -> Program | None:
+        match primitive:
+            case Map():
+                return slicing.lower_map(primitive, self.launches.target)
+            case Scan():
+                return slicing.lower_scan(primitive, self.launches.target)
+            case Matmul():
+                return products.lower(primitive, lambda work: self.product(work).is_supported)
+            case Multiplying():
+                # Large tiles fill the GPU, and its tensor cores are fast only on half types.
+                tile_bytes = min(_TILE_BYTES, (self.pool.limit or 8 * _TILE_BYTES) // 8 + 1)
+                return replace(primitive, tile_bytes=tile_bytes, widen=False).decompose()
+        return super().lower(primitive)
+
+    def flatten(self, program: Program) -> Program:
+        if program.independent:
+            program = batched(program, self.launches.target)
+        return super().flatten(program)
+
+    def build(self, primitive: Primitive) -> Kernel:
+        if isinstance(primitive, Gemm):
+            return self._multiplier(primitive)
+        return self.launches.kernel(primitive)
+
+    def replayable(self, program: Program) -> Kernel:
+        return Replay(self, self.flatten(program))
+
+    def _multiplier(self, work: Gemm) -> Kernel:
+        """cuBLAS is fast only on aligned matrices, so one that is not goes through a copy."""
+        queue, stream = self.product(work).queue, self.gpu.stream
+        staged = functools.cache(lambda positions: self.compile(work.staged(positions)))
+
+        def run(buffers: Sequence[Buffer], numbers: Sequence[float]) -> None:
+            addresses = [buffer.address for buffer in buffers]
+            unaligned = tuple(i for i, address in enumerate(addresses) if address % PACK_BYTES)
+            if unaligned:
+                staged(unaligned)(buffers, numbers)
+            else:
+                queue(stream, addresses)
+
+        return run

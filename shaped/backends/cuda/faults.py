@@ -1,0 +1,43 @@
+"""Wrong indices: a kernel records the first, and the host raises it when it next waits."""
+
+import struct
+
+import numpy as np
+
+from shaped.backends.cuda.driver import Gpu
+from shaped.backends.cuda.kernels.source import Field
+from shaped.errors import bad_index
+
+_FAULT = struct.Struct("Qqq")
+"""The prelude's `Fault`: which op, counting from 1, the index, and the size of the axis."""
+
+
+class Faults:
+    """One GPU's record."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._record = gpu.reserve(_FAULT.size)
+        self._ops: list[str] = []
+        self._clear()
+
+    def checker(self, op: str) -> Field:
+        """What a kernel of `op` is passed, to check its indices with."""
+        with self._gpu.lock:
+            if op not in self._ops:
+                self._ops.append(op)
+            return Field(
+                "Checker", struct.pack("QQ", self._record.address, self._ops.index(op) + 1)
+            )
+
+    def raise_any(self) -> None:
+        """Raise the recorded fault, once. The GPU stays usable."""
+        if not self._ops:
+            return
+        op, index, size = _FAULT.unpack(self._gpu.read(self._record.address, _FAULT.size).data)
+        if op:
+            self._clear()
+            raise bad_index(self._ops[op - 1], index, size)
+
+    def _clear(self) -> None:
+        self._gpu.write(self._record.address, np.zeros(_FAULT.size, np.uint8))

@@ -1,0 +1,144 @@
+"""A program that is replayed as one CUDA graph.
+
+A graph fixes the arguments of its launches, but a program's numbers and some of its addresses
+change from call to call. Kernels that take those read them from a table, which is uploaded before
+each replay. cuBLAS cannot, so it is given copies at addresses that stay.
+"""
+
+import functools
+import struct
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shaped.backends.cuda.kernels.source import PACK_BYTES
+from shaped.backends.cuda.products import Gemm
+from shaped.ir.memory import Buffer
+from shaped.ir.primitives import SCRATCH, Program, Ref, Step
+
+if TYPE_CHECKING:
+    from shaped.backends.cuda.backend import CudaBackend
+
+PATIENCE = 64
+"""After this many calls, slots that have stopped moving are fixed again. It doubles each time."""
+
+
+class Replay:
+    """The kernel of a flat program. It learns which slots move by watching them."""
+
+    def __init__(self, backend: "CudaBackend", program: Program) -> None:
+        self._backend, self._program = backend, program
+        self._graph: _Graph | None = None
+        self._last: list[int] | None = None
+        self._moving: set[int] = set()
+        self._unaligned: set[int] = set()
+        self._moved_lately: set[int] = set()
+        self._calls, self._review = 0, PATIENCE
+
+    def __call__(self, buffers: Sequence[Buffer], numbers: Sequence[float]) -> None:
+        addresses = [buffer.address for buffer in buffers]
+        backend = self._backend
+        # The table and the scratch memory serve one call at a time.
+        with backend.gpu.lock:
+            if self._last is None:
+                # Nothing is known to move yet, and cuBLAS can load its kernels outside a capture.
+                backend.link(self._program)(buffers, numbers)
+                self._last = addresses
+                return
+            self._watch(self._last, addresses)
+            if self._graph is None:
+                self._graph = _Graph(
+                    backend, self._program, addresses, self._moving, self._unaligned
+                )
+            self._graph.replay(addresses, numbers)
+
+    def _watch(self, last: list[int], addresses: list[int]) -> None:
+        """Drop the graph if it does not fit these addresses, or if a faster one would."""
+        if addresses != last:
+            moved = {slot for slot, address in enumerate(addresses) if address != last[slot]}
+            odd = {slot for slot in moved if (addresses[slot] | last[slot]) % PACK_BYTES}
+            if not (moved <= self._moving and odd <= self._unaligned):
+                self._graph = None
+                self._moving |= moved
+                self._unaligned |= odd
+            self._moved_lately |= moved
+            self._last = addresses
+        self._calls += 1
+        if self._calls == self._review:
+            if self._moved_lately != self._moving:
+                self._graph, self._moving = None, self._moved_lately
+                self._unaligned &= self._moving
+            self._moved_lately, self._review = set(), 2 * self._review
+
+
+class _Graph:
+    """One capture. It holds while only the `moving` slots move, and only `unaligned` ones oddly."""
+
+    def __init__(
+        self,
+        backend: "CudaBackend",
+        program: Program,
+        addresses: list[int],
+        moving: Collection[int],
+        unaligned: Collection[int],
+    ) -> None:
+        self._backend, self._moving, self._unaligned = backend, moving, unaligned
+        self._slots = [*addresses, 0]
+        steps = tuple(map(self._staged, program.steps))
+        program = backend.flatten(Program(steps, program.scratch))
+        self._scratch = backend.pool.allocate(program.scratch)
+        self._slots[SCRATCH] = self._scratch.address
+
+        self._format = ""
+        self._words: list[tuple[int, int]] = []
+        """For each word of the table: which address or number it is, and what is added."""
+        launches = [self._launch(step) for step in program.steps]
+        self._layout = struct.Struct(self._format)
+        self._table = backend.pool.allocate(self._layout.size)
+
+        def queue_all(stream: int) -> None:
+            for launch in launches:
+                launch(stream)
+
+        self._queue = backend.gpu.record(queue_all)
+
+    def replay(self, addresses: list[int], numbers: Sequence[float]) -> None:
+        if self._words:
+            values = [*addresses, self._scratch.address, *numbers]
+            words = [values[at] + more if more else values[at] for at, more in self._words]
+            table = np.frombuffer(self._layout.pack(*words), np.uint8)
+            self._backend.gpu.write(self._table.address, table)
+        self._queue()
+
+    def _address(self, place: Ref) -> int:
+        return self._slots[place.slot] + place.offset
+
+    def _is_aligned(self, place: Ref) -> bool:
+        return place.slot not in self._unaligned and not self._address(place) % PACK_BYTES
+
+    def _staged(self, step: Step) -> Step:
+        if not isinstance(step.primitive, Gemm):
+            return step
+        places = enumerate(step.buffers)
+        copied = [i for i, x in places if x.slot in self._moving or not self._is_aligned(x)]
+        return step._replace(primitive=step.primitive.staged(copied))
+
+    def _launch(self, step: Step) -> Callable[[int], None]:
+        """What queues a step on a stream. It is compiled and loaded now, before the capture."""
+        primitive, places, numbers = step
+        launches, addresses = self._backend.launches, list(map(self._address, places))
+        if isinstance(primitive, Gemm):
+            return functools.partial(self._backend.product(primitive).queue, addresses=addresses)
+        indirect = bool(numbers) or any(place.slot in self._moving for place in places)
+        entry = launches.entry(primitive, True, indirect)
+        if not all(self._is_aligned(places[position]) for position in entry.packed):
+            entry = launches.entry(primitive, False, indirect)
+        launch = launches.launcher(entry, indirect)
+        if not indirect:
+            return lambda stream: launch(stream, *addresses)
+        row, slots = struct.calcsize(self._format), len(self._slots)
+        self._format += entry.call
+        self._words += [(slot % slots, offset) for slot, offset in places]
+        self._words += [(slots + number, 0) for number in numbers]
+        return lambda stream: launch(stream, self._table.address + row)

@@ -1,0 +1,273 @@
+"""The kernel of a `Map` with folds: a team of threads takes each row, in one pass for each depth.
+
+Softmax has three passes: for the largest element, for the sum, and to write the results. Between
+passes a short row stays in registers, a longer one in shared memory, and the longest is read again.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import Enum, auto
+from typing import NamedTuple
+
+from shaped.backends.cuda.kernels import geometry, scalars
+from shaped.backends.cuda.kernels.geometry import LARGEST_TEAM, UNPACKED, Target, Teams
+from shaped.backends.cuda.kernels.maps import MapWriter
+from shaped.backends.cuda.kernels.scalars import ctype
+from shaped.backends.cuda.kernels.source import Routine
+from shaped.ir.expr import FOLDS, TRANSCENDENTALS, Expr, walk
+from shaped.ir.layout import Layout
+from shaped.ir.primitives import Map
+
+
+def folds_by_depth(results: Sequence[Expr]) -> list[list[Expr]]:
+    """The folds, in groups that each need only those before."""
+    depths: dict[Expr, int] = {}
+    groups: list[list[Expr]] = []
+    for node in walk(results):
+        depths[node] = depth = max((depths[arg] for arg in node.args), default=0)
+        if node.op in FOLDS:
+            depths[node] += 1
+            if depth == len(groups):
+                groups.append([])
+            groups[depth].append(node)
+    return groups
+
+
+def is_per_row(work: Map, layout: Layout) -> bool:
+    """Whether an output has one element for each row."""
+    return all(layout.sizes[axis] == 1 for axis in work.folded)
+
+
+class _Keep(Enum):
+    """Where a row waits for the next pass."""
+
+    REGISTERS = auto()
+    SHARED = auto()
+    NOWHERE = auto()
+
+
+class _Pass(NamedTuple):
+    """One walk along the row: it takes `folds`, or writes `outputs`."""
+
+    folds: Sequence[Expr]
+    outputs: Sequence[int]
+    nodes: list[Expr]
+    """What it reads or computes at each point, in order."""
+    recalled: set[Expr]
+    """Those of `nodes` that an earlier pass kept."""
+
+
+class Rows(MapWriter):
+    """Plans and writes the kernel. With `slices`, each slice of a row has results of its own.
+
+    Those of a slice then follow those of all rows of the slice before it.
+    """
+
+    def __init__(self, work: Map, aligned: bool, target: Target, slices: int = 1) -> None:
+        super().__init__(work)
+        self.target = target
+        self.across, self.along = (geometry.nonempty(x, self.operands) for x in work.loops())
+        self.varying = self._varying()
+        self.per_point = [at for at in self.results if not is_per_row(work, self.layouts[at])]
+
+        read = {x.value: work.inputs[x.value].dtype for x in self.inputs if x in self.varying}
+        written = {at: self.layouts[at].dtype for at in self.per_point}
+        largest = max([*read, *written], key=self._extent, default=0)
+        columns = geometry.is_columns(self.across, self.along, largest)
+        self.packing = UNPACKED
+        if aligned and not columns:
+            self.packing = geometry.packing((*self.across, *self.along), read, written, False)
+        # A thread loads all its packs before it uses one, to hide the memory's latency.
+        self.packs = (8 if self.packing.width == 1 else 4) // (2 if len(read) > 2 else 1)
+        self.each = self.packs * self.packing.width
+        rows = geometry.points(self.across)
+        self.teams = Teams.of(rows, work.row_length, self.each, columns, slices)
+        self._defined: set[Expr] = set()
+        self._choose_keep()
+
+    def _varying(self) -> set[Expr]:
+        """The nodes that differ along a row. An empty row has no element to read even once."""
+        moves = [any(steps) for steps in zip(*(loop.steps for loop in self.along), strict=True)]
+        varying: set[Expr] = set()
+        for node in self.nodes:
+            if node.op in ("input", "counter"):
+                empty = node.op == "input" and not self.layouts[node.value].elements
+                if empty or moves[self.operand(node)]:
+                    varying.add(node)
+            elif node.op not in FOLDS and not varying.isdisjoint(node.args):
+                varying.add(node)
+        return varying
+
+    def _extent(self, at: int) -> int:
+        return geometry.points([x for x in (*self.across, *self.along) if x.steps[at]])
+
+    def _choose_keep(self) -> None:
+        teams = self.teams
+        self.keep, self.shared = _Keep.NOWHERE, 0
+        if teams.slices > 1 or len(self._passes(_Keep.NOWHERE)) < 2:
+            return
+        if teams.length <= teams.size * self.each:
+            self.keep = _Keep.REGISTERS
+        elif teams.size == teams.threads:
+            kept = {node for each in self._passes(_Keep.SHARED) for node in each.recalled}
+            needed = teams.length * sum(self.layouts[x.value].dtype.itemsize for x in kept)
+            if 0 < needed <= self.target.shared_bytes:
+                self.keep, self.shared = _Keep.SHARED, needed
+
+    def _passes(self, keep: _Keep) -> list[_Pass]:
+        """Inputs are worth keeping anywhere. Registers also have room for costly functions."""
+        worth = {_Keep.REGISTERS: {"input", *TRANSCENDENTALS}, _Keep.SHARED: {"input"}}.get(
+            keep, ()
+        )
+        jobs: list[tuple[list[Expr], list[int]]]
+        jobs = [(folds, []) for folds in folds_by_depth(self.work.results)]
+        jobs += [([], self.per_point)] if self.per_point else []
+        passes: list[_Pass] = []
+        kept: set[Expr] = set()
+        for folds, outputs in jobs:
+            roots = [fold.args[0] for fold in folds] + [self.results[at] for at in outputs]
+            nodes = walk(roots, lambda x: x.args if x in self.varying and x not in kept else ())
+            passes.append(_Pass(folds, outputs, nodes, kept.intersection(nodes)))
+            kept.update(node for node in nodes if node in self.varying and node.op in worth)
+        return passes
+
+    def routine(self, length: int) -> Routine:
+        """The routine, in which `row_length` is `length`."""
+        code, teams, passes = self.code, self.teams, self._passes(self.keep)
+        self.kept = [x for x in self.nodes if any(x in each.recalled for each in passes)]
+        code("const auto team = shape.teams.join(block);")
+        code("const auto row = shape.across.locate(team.row);")
+        code(f"const Index start = team.begin + team.member * {self.packing.width};")
+        code(f"const Index stride = team.size * {self.packing.width};")
+        self.pointers(" + row.of[{}]")
+        self._declare_kept()
+        for each in passes:
+            self._pass(each)
+        per_row = [at for at in self.results if at not in self.per_point]
+        self._define_uniform([self.results[at] for at in per_row])
+        for at in per_row:
+            code(f"if (team.leads) p{at}[team.slice * shape.teams.rows] = {self.narrowed(at)};")
+
+        index = geometry.index_type(self.across, self.along)
+        fields = {
+            "teams": teams.field(index),
+            "across": geometry.nest(self.across, index),
+            "along": geometry.nest(self.along, index),
+        }
+        return Routine(
+            self.work.name,
+            index,
+            str(code),
+            fields | self.row_fields(length, self.target),
+            teams.blocks,
+            teams.threads,
+            len(self.layouts),
+            self.work.numbers,
+            self.packing.packed,
+            LARGEST_TEAM,
+            self.shared,
+        )
+
+    def _pack_of(self, node: Expr) -> str:
+        if node.op == "input":
+            return self.pack_type(node.value, self.packing)
+        return f"Pack<{ctype(node.dtype)}, {self.packing.width}>"
+
+    def _declare_kept(self) -> None:
+        """In shared memory a thread reads only what it wrote, so no barrier is needed."""
+        if self.keep is _Keep.REGISTERS:
+            self.code(*(f"{self._pack_of(x)} {self.names[x]}s[{self.packs}];" for x in self.kept))
+            return
+        before = 0  # The widest come first, so that all are aligned.
+        for node in sorted(self.kept, key=lambda x: -self.layouts[x.value].dtype.itemsize):
+            kind, place = self._pack_of(node), f"shared_memory() + {before} * shape.teams.length"
+            self.code(f"{kind}* const {self.names[node]}_row = ({kind}*)({place});")
+            before += self.layouts[node.value].dtype.itemsize
+
+    def _define_uniform(self, roots: Sequence[Expr]) -> None:
+        """Name values that are the same all along the row."""
+        for node in walk(roots, lambda x: () if x in self._defined else x.args):
+            if node in self._defined:
+                continue
+            self._defined.add(node)
+            if node.op == "input":
+                self.define(node, self.widened(node, f"*p{node.value}"))
+            else:
+                counted = node.op == "counter"
+                self.define(node, f"row.of[{self.operand(node)}]" if counted else None)
+
+    def _pass(self, this: _Pass) -> None:
+        code = self.code
+        self._define_uniform([node for node in this.nodes if node not in self.varying])
+        for fold in this.folds:
+            code(f"{ctype(fold.dtype)} {self.names[fold]} = {scalars.identity(fold)};")
+        with self._each_chunk():
+            self._load_packs(this)
+            with self._each_pack():
+                self.declare_outputs(this.outputs, self.packing)
+                with code.block(f"EACH(j, {self.packing.width})"):
+                    self._point(this)
+                self.store_outputs(this.outputs, str(self.packing.width))
+        for fold in this.folds:
+            name = self.names[fold]
+            code(f"{name} = team.fold<{scalars.combiner(fold)}>({name});")
+        self._defined.update(this.folds)
+
+    @contextmanager
+    def _each_chunk(self) -> Iterator[None]:
+        """A chunk is what the team holds at once."""
+        whole = self.keep is _Keep.REGISTERS
+        loop = f"for (Index first = start; first < team.end; first += {self.packs} * stride)"
+        with self.code.block("" if whole else loop):
+            if whole:
+                self.code("const Index first = start;")
+            yield
+
+    @contextmanager
+    def _each_pack(self) -> Iterator[None]:
+        with self.code.block(f"EACH(k, {self.packs})"):
+            self.code("const Index point = first + k * stride;")
+            with self.code.block("if (point < team.end)"):
+                self.code("const auto at = shape.along.locate(point);")
+                yield
+
+    def _load_packs(self, this: _Pass) -> None:
+        code, width = self.code, self.packing.width
+        held = self.kept if self.keep is _Keep.REGISTERS else []
+        inputs = [x for x in this.nodes if x.op == "input" and x in self.varying]
+        code(
+            *(
+                f"{self._pack_of(x)} {self.names[x]}s[{self.packs}];"
+                for x in inputs
+                if x not in held
+            )
+        )
+        inputs = [x for x in inputs if x not in held or x not in this.recalled]
+        loop: AbstractContextManager[None] = self._each_pack() if inputs else nullcontext()
+        with loop:
+            for node in inputs:
+                name, left = self.names[node], f"Index({width})"
+                pack = self.loaded(node.value, self.packing, self.along[-1], "shape.along", left)
+                if self.keep is _Keep.SHARED and node in self.kept:
+                    slot = f"{name}_row[point / {width}]"
+                    pack = slot if node in this.recalled else f"{slot} = {pack}"
+                code(f"{name}s[k] = {pack};")
+
+    def _point(self, this: _Pass) -> None:
+        for node in filter(self.varying.__contains__, this.nodes):
+            lane = f"{self.names[node]}s[k].lane[j]"
+            if node.op == "input":
+                self.define(node, self.widened(node, lane))
+            elif node.op == "counter":
+                at = self.operand(node)
+                self.define(node, f"row.of[{at}] + at.of[{at}] + j * shape.along.steps[0][{at}]")
+            elif node in this.recalled:
+                self.define(node, lane)
+            else:
+                self.define(node)
+                if node in self.kept:
+                    self.code(f"{lane} = {self.names[node]};")
+        for fold in this.folds:
+            total, term = self.names[fold], self.names[fold.args[0]]
+            self.code(f"{total} = {scalars.combiner(fold)}::of({total}, {term});")
+        self.fill_outputs(this.outputs)

@@ -1,0 +1,152 @@
+"""Folds and scans of a few long rows, cut into slices so that they keep a whole GPU busy.
+
+Blocks cannot wait for each other, so each depth of folds takes two launches: one for the slices,
+and one to combine them. The order is fixed, and so results are the same in every run.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from shaped.backends.cuda.kernels import scan
+from shaped.backends.cuda.kernels.folds import Rows, folds_by_depth, is_per_row
+from shaped.backends.cuda.kernels.geometry import Target
+from shaped.backends.cuda.programs import Draft
+from shaped.ir import expr, scalar
+from shaped.ir.expr import Expr
+from shaped.ir.layout import Layout
+from shaped.ir.primitives import Map, Primitive, Program, Ref, Scan
+
+_Operand: TypeAlias = tuple[Layout, Ref]
+
+
+@dataclass(frozen=True)
+class Piece(Primitive):
+    """Part of a map whose rows have `length` points. Each of `slices` has results of its own."""
+
+    work: Map
+    length: int
+    slices: int = 1
+
+
+@dataclass(frozen=True)
+class SlicedScan(Primitive):
+    """A forward scan that is also passed the sum of each slice."""
+
+    work: Scan
+    slices: int
+
+
+def lower_map(work: Map, target: Target) -> Program | None:
+    """The program for `work`, if it has too few rows to run as it is."""
+    if not work.folded or not folds_by_depth(work.results):
+        return None
+    rows = Rows(work, True, target)
+    slices = rows.teams.wanted_slices(rows.each, target)
+    return _SlicedMap(work, slices).program() if slices > 1 and rows.teams.rows else None
+
+
+class _SlicedMap:
+    """Takes out the innermost folds until none is left. Their totals become inputs."""
+
+    def __init__(self, work: Map, slices: int) -> None:
+        self.work, self.slices, self.draft = work, slices, Draft()
+        self.inputs = [(layout, Ref(at)) for at, layout in enumerate(work.inputs)]
+        self.outputs = [(x, Ref(at)) for at, x in enumerate(work.outputs, len(work.inputs))]
+        self.row_sizes = tuple(1 if i in work.folded else n for i, n in enumerate(work.sizes))
+
+    def program(self) -> Program:
+        work, results = self.work, self.work.results
+        per_row = [i for i, layout in enumerate(work.outputs) if is_per_row(work, layout)]
+        per_point = [i for i in range(len(results)) if i not in per_row]
+        while depths := folds_by_depth(results):
+            folds, is_last = depths[0], len(depths) == 1
+            totals = dict(zip(folds, self._fold_slices(folds), strict=True))
+            # The last totals go straight into the results of the rows.
+            written = [(results[i], self.outputs[i]) for i in per_row if is_last]
+            stored = {x: self._store(x) for x in folds if per_point or not is_last}
+            self._combine([*written, *stored.items()], totals)
+            results = expr.substitute(results, {x: self._read(at) for x, at in stored.items()})
+            if is_last:
+                break
+        if per_point:
+            self._add(work, [(results[i], self.outputs[i]) for i in per_point], self.inputs)
+        return self.draft.program()
+
+    def _store(self, fold: Expr, copies: int = 1) -> _Operand:
+        layout = Layout.dense(fold.dtype, self.row_sizes)
+        return layout, self.draft.reserve(copies * layout.nbytes)
+
+    def _read(self, operand: _Operand) -> Expr:
+        self.inputs.append(operand)
+        return scalar.element(len(self.inputs) - 1, operand[0].dtype).expr
+
+    def _fold_slices(self, folds: Sequence[Expr]) -> list[Expr]:
+        """Fold each slice. What is returned folds those, along a new first axis."""
+        parts = [self._store(fold, self.slices) for fold in folds]
+        self._add(self.work, list(zip(folds, parts, strict=True)), self.inputs, self.slices)
+        totals = []
+        for fold, (layout, place) in zip(folds, parts, strict=True):
+            stacked = Layout.dense(layout.dtype, (self.slices, *layout.sizes))
+            totals.append(Expr(fold.op, fold.dtype, (self._read((stacked, place)),)))
+        return totals
+
+    def _combine(self, written: list[tuple[Expr, _Operand]], totals: dict[Expr, Expr]) -> None:
+        rank = len(self.row_sizes) + 1
+
+        def stacked(operand: _Operand) -> _Operand:
+            layout, place = operand
+            return layout.spread(range(rank - len(layout.sizes), rank), rank), place
+
+        values = expr.substitute([value for value, _ in written], totals)
+        outputs = [stacked(operand) for _, operand in written]
+        counters = tuple((0, *strides) for strides in self.work.counters)
+        like = replace(
+            self.work, sizes=(self.slices, *self.row_sizes), folded=(0,), counters=counters
+        )
+        self._add(like, list(zip(values, outputs, strict=True)), list(map(stacked, self.inputs)))
+
+    def _add(
+        self,
+        like: Map,
+        written: list[tuple[Expr, _Operand]],
+        inputs: list[_Operand],
+        slices: int = 1,
+    ) -> None:
+        """A step over the space of `like`, which is passed only the inputs that it reads."""
+        values, outputs = [value for value, _ in written], [operand for _, operand in written]
+        leaves = expr.leaves(values, "input")
+        read = [inputs[leaf.value] for leaf in leaves]
+        renumbered = {x: scalar.element(at, x.dtype).expr for at, x in enumerate(leaves)}
+        work = replace(
+            like,
+            results=expr.substitute(values, renumbered),
+            inputs=tuple(layout for layout, _ in read),
+            outputs=tuple(layout for layout, _ in outputs),
+        )
+        places = (place for _, place in (*read, *outputs))
+        self.draft.add(
+            Piece(work, self.work.row_length, slices), *places, numbers=len(work.numbers)
+        )
+
+
+def lower_scan(work: Scan, target: Target) -> Program | None:
+    """The program for `work`, unless it is a forward scan of enough rows."""
+    draft = Draft()
+    if not work.out.elements:
+        return draft.program()
+    if work.reverse:
+        forward, source, out = scan.forward(work)
+        draft.add(forward, Ref(0, source), Ref(1, out))
+        return draft.program()
+    slices = scan.arrangement(work)[2].wanted_slices(scan.EACH, target)
+    if slices == 1:
+        return None
+    *rows, length = work.out.sizes
+    total = scalar.fold_sum(scalar.element(0, work.source.dtype).astype(work.out.dtype))
+    layout = Layout.dense(total.dtype, (*rows, 1))
+    sums = draft.reserve(slices * layout.nbytes)
+    fold = Map(work.out.sizes, (total.expr,), (work.source,), (layout,), (len(rows),), name="scan")
+    draft.add(Piece(fold, length, slices), Ref(0), sums)
+    draft.add(SlicedScan(work, slices), Ref(0), Ref(1), sums)
+    return draft.program()

@@ -1,0 +1,145 @@
+"""The `Cuda` device. CuPy is slow to import, so that waits until one is asked for."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, final
+
+from shaped import dtypes
+from shaped.backends.cuda import INSTALL
+from shaped.dtypes import Dtype, Floating, bf16
+from shaped.errors import DeviceUnavailable
+from shaped.result import twin
+from shaped.shapes.axes import check_limits
+from shaped.tensor import arrays
+from shaped.tensor.device import Device
+from shaped.tensor.observing import observer
+from shaped.tensor.ops import conversion
+from shaped.tensor.spec import Place, Spec
+from shaped.tensor.value import Value, new
+
+if TYPE_CHECKING:
+    from shaped.backends.cuda.backend import CudaBackend
+
+DLPACK_CUDA = 2
+"""DLPack's device type for a GPU's own memory."""
+
+
+def _tensor(device: "Cuda", /, data: object, dtype: Dtype | None = None) -> Value:
+    """A copy of `data`. Another library's array on the same GPU does not pass through the host."""
+    backend = device.backend
+    found = None if isinstance(data, Value) else backend.borrow(data)
+    if isinstance(data, Value) and device._joined(data._spec.device):
+        found = data._data, data._spec.layout
+    if not isinstance(found, tuple):
+        return arrays.tensor(device, data if found is None else found, dtype)
+
+    buffer, layout = found
+    dtype = layout.dtype if dtype is None else dtypes.validate("tensor", dtype)
+    check_limits("tensor", layout.sizes)
+    x = new(backend.dense(buffer, layout)[0], Spec(layout.sizes, layout.dtype, device))
+    if not isinstance(data, Value):
+        backend.gpu.wait()  # Its owner may overwrite it, or reuse its memory, once this returns.
+    if dtype is layout.dtype or issubclass(dtype, Floating):
+        return conversion.astype(x, dtype)
+    return arrays.tensor(device, x, dtype)  # Which checks that every value fits.
+
+
+@final
+class Cuda(Device["Cuda"]):
+    """An NVIDIA GPU. Ops are queued, and the host waits for them only to read a result.
+
+    `memory_limit` caps this instance's tensors, in bytes. `tf32=True` lets f32 matrix products
+    round their factors to 10 bits, for the speed of the tensor cores.
+
+    Tensors of all instances with one `index` mix. Such an op runs on the first operand's that has
+    one of those settings.
+    """
+
+    backend: "CudaBackend"
+    _settings: dict[str, int]
+    """Those that are not the defaults."""
+
+    def __new__(
+        cls, index: int = 0, *, memory_limit: int | None = None, tf32: bool = False
+    ) -> "Cuda":
+        for name, value in (
+            ("index", index),
+            ("memory_limit", 0 if memory_limit is None else memory_limit),
+        ):
+            if type(value) is bool or not isinstance(value, int) or value < 0:
+                raise ValueError(f"Cuda: {name} must be an int of at least 0, not {value!r}")
+        # A limit is a budget of its own. Without one, equal settings share plans and memory.
+        return (_shared if memory_limit is None else _create)(int(index), memory_limit, bool(tf32))
+
+    def __init__(
+        self, index: int = 0, *, memory_limit: int | None = None, tf32: bool = False
+    ) -> None:
+        """`__new__` has done it all, since it may return an instance that is already in use."""
+
+    @property
+    def index(self) -> int:
+        """Which GPU this is, among those that the process can see."""
+        return self.backend.gpu.index
+
+    @property
+    def name(self) -> str:
+        """The GPU's model."""
+        return self.backend.gpu.name
+
+    if not TYPE_CHECKING:  # These keep the signatures of `Device`'s.
+        tensor = _tensor
+        try_tensor = twin(_tensor)
+
+    def _joined(self, other: Place) -> Place | None:
+        if not isinstance(other, Cuda) or other.index != self.index:
+            return None
+        return self if self._settings else other
+
+    def _dlpack_device(self) -> tuple[int, int]:
+        return DLPACK_CUDA, self.index
+
+    def _dlpack(
+        self, x: Value, stream: object, max_version: tuple[int, int] | None, copy: bool
+    ) -> object:
+        observer().left_device("__dlpack__")
+        buffer, layout = x._data, x._spec.layout
+        if copy:
+            buffer, layout = self.backend.dense(buffer, layout)
+        elif min(layout.strides, default=0) < 0:
+            raise BufferError(
+                "a reversed tensor cannot be shared, since few libraries can read one"
+            )
+        return self.backend.capsule(buffer, layout, stream, max_version)
+
+    def _cuda_array_interface(self, x: Value) -> dict[str, Any]:
+        if x._spec.dtype is bf16:
+            raise AttributeError("__cuda_array_interface__ has no bfloat16. Use DLPack.")
+        observer().left_device("__cuda_array_interface__")
+        # The consumer holds only the tensor, and a parameter lets go of its memory when it changes.
+        weakref.finalize(x, id, x._data).atexit = False
+        return self.backend.interface(x._data, x._spec.layout)
+
+    def __repr__(self) -> str:
+        settings = (f"{name}={value}" for name, value in self._settings.items())
+        return f"Cuda({', '.join([str(self.index), *settings])})"
+
+    def __reduce__(self) -> tuple[Callable[..., "Cuda"], tuple[int]]:
+        return functools.partial(Cuda, **self._settings), (self.index,)  # type: ignore[arg-type]
+
+
+def _create(index: int, memory_limit: int | None, tf32: bool) -> Cuda:
+    try:
+        from shaped.backends.cuda.backend import CudaBackend
+    except ImportError as error:
+        problem = "is not installed" if error.name == "cupy" else f"cannot be imported ({error})"
+        raise DeviceUnavailable(f"Cuda needs CuPy, which {problem}. {INSTALL}") from None
+
+    device = object.__new__(Cuda)
+    Device.__init__(device, CudaBackend(index, memory_limit, tf32))
+    settings = {"memory_limit": memory_limit, "tf32": tf32 or None}
+    device._settings = {name: value for name, value in settings.items() if value is not None}
+    return device
+
+
+_shared = functools.cache(_create)
