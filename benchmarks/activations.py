@@ -126,6 +126,10 @@ def main() -> None:
     torch.set_num_threads(threads)
     device, power = shaped.Cpu(threads=threads), 18 if threads == 1 else 24
     source, target = torch.ones(2**power), torch.zeros(2**power)
+    copiers = {
+        "in parallel": lambda: target.copy_(source),
+        "by memcpy": lambda: np.copyto(target.numpy(), source.numpy()),
+    }
     device.ones((2**power // ROW, ROW)).sum().item()  # LLVM loads with the first kernel of all.
     speedups: dict[str, dict[str, float]] = {}
     copies, first_calls = {}, {}
@@ -137,13 +141,13 @@ def main() -> None:
         for mode, runs in (("forward", forward), ("with backward", both)):
             check(name, runs)
             if runs is forward and OPS[name].cheap:
-                runs["copy"] = lambda: target.copy_(source)
+                runs |= copiers
             times = harness.race(runs, rounds=9 if threads == 1 else 5, turn=0.01)
             for peer, title in (("torch", "PyTorch"), ("jax", "JAX")):
                 ratio = times[peer] / times["shaped"]
                 speedups.setdefault(f"{mode}, against {title}", {})[name] = ratio
-            if "copy" in times:
-                copies[name] = times.pop("copy") / times["shaped"]
+            if copiers.keys() <= times.keys():
+                copies[name] = min(map(times.pop, copiers)) / times["shaped"]
             cells += [*map(harness.duration, times.values())]
             cells.append(f"{times['torch'] / times['shaped']:.2f}x")
         return cells
@@ -153,7 +157,7 @@ def main() -> None:
     header = ["Op", "Forward", *peers, "With backward", *peers]
     harness.print_table(header, map(row, sys.argv[1:] or OPS))
     if copies:
-        speedups["cheap ops, against a copy into existing memory"] = copies
+        speedups["cheap ops, against the faster of `copy_` and `memcpy`"] = copies
     harness.print_table(
         ["Speed", "Geometric mean", "Least"],
         (

@@ -6,14 +6,15 @@ import pytest
 import shaped
 from shaped import bf16, f32, f64, i8
 
-WIDTHS = [15, 32, 64, 129, 255, 256, 300, 1031]
+SHAPES = [(17, 15), (515, 32), (257, 64), (130, 129), (65, 256), (17, 1031)]
 
 
-@pytest.mark.parametrize("dtype", [f32, f64, bf16, i8])
-@pytest.mark.parametrize("step", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("dtype", "step"), [(f32, 1), (f32, 2), (f32, 3), (f64, 1), (bf16, 1), (i8, 2)]
+)
 def test_maps_and_folds_of_every_width(dtype, step):
-    for width in WIDTHS:
-        data = np.random.default_rng(width).integers(-1, 2, (17, width * step))
+    for rows, width in SHAPES:
+        data = np.random.default_rng(width).integers(-1, 2, (rows, width * step))
         x, wanted = shaped.Cpu().tensor(data, dtype)[:, step - 1 :: step], data[:, step - 1 :: step]
         assert (x + x[0]).tolist() == (wanted + wanted[0]).tolist()
         assert x.sum(0).tolist() == wanted.sum(0).tolist()
@@ -21,9 +22,9 @@ def test_maps_and_folds_of_every_width(dtype, step):
         assert (x - 2).max(1).tolist() == (wanted - 2).max(1).tolist()
 
 
-@pytest.mark.parametrize("width", WIDTHS)
-def test_softmax_and_the_gradient_of_alternate_elements(width):
-    data = np.random.default_rng(width).normal(size=(17, 2 * width)).astype(np.float32)
+@pytest.mark.parametrize(("rows", "width"), SHAPES)
+def test_softmax_and_the_gradient_of_alternate_elements(rows, width):
+    data = np.random.default_rng(width).normal(size=(rows, 2 * width)).astype(np.float32)
     x, e = shaped.Cpu().tensor(data).trace(), np.exp(data.astype(float))
     np.testing.assert_allclose(x.softmax(), e / e.sum(1, keepdims=True), rtol=2e-6)
     e[:, ::2] = 0

@@ -40,7 +40,9 @@ def launch(work: Map) -> Launch:
 
     streams = tuple(map(stream, range(len(vector.steps))))
     per_point = _cost(vector, lanes, arithmetic, len(layouts), extra=16 * along)
-    if _can_widen(nodes, streams):
+    streamed = math.prod(work.sizes) >= _STREAMED
+    # A wide kernel takes longer to build. A row's rounding must not depend on the other rows.
+    if (streamed or along) and _can_widen(nodes, streams):
         lanes *= _widening(vector.size / lanes, arithmetic, along)
     variant = Variant(
         work.results,
@@ -52,7 +54,7 @@ def launch(work: Map) -> Launch:
         along=along,
         lanes=lanes,
         long_sums=work.row_length > _LONG_SUM * (lanes if along else 1),
-        prefetch=(along or not folded) and math.prod(work.sizes) >= _STREAMED,
+        prefetch=streamed and (along or not folded),
     )
     units = [1 if x.dtype is None else x.dtype.itemsize for x in streams]
     words = [work.row_length]
