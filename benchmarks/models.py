@@ -95,12 +95,17 @@ def transformer_step(dev):
     )
 
 
-def cnn_step(dev):
+def small_cnn():
     first = nn.Conv2d(1, 32, 3, padding=1) >> nn.ReLU() >> nn.MaxPool2d(2)
     second = nn.Conv2d(32, 64, 3, padding=1) >> nn.ReLU() >> nn.MaxPool2d(2)
     head = nn.Flatten() >> nn.Linear(64 * 7 * 7, 128) >> nn.ReLU() >> nn.Linear(128, 10)
     model, draw = first >> second >> head, np.random.default_rng(0)
-    data = draw.standard_normal((64, 1, 28, 28), np.float32), draw.integers(10, size=64)
+    images = draw.standard_normal((64, 1, 28, 28), np.float32)
+    return model, (images, draw.integers(10, size=64))
+
+
+def cnn_step(dev):
+    model, data = small_cnn()
     peers = {
         name: mlps.torch_step(with_weights_of(model, torch_models.cnn()).to(memory_format=x), data)
         for name, x in FORMATS.items()

@@ -12,7 +12,6 @@ from shaped.backends.llvm import (
     long_folds,
     map_plan,
     matmul,
-    thin_products,
     workers,
 )
 from shaped.backends.llvm.frames import CHUNK, TASKS, Launch
@@ -51,7 +50,7 @@ class LlvmBackend(HostBackend):
             case Map():
                 return long_folds.in_pieces(primitive)
             case Matmul():
-                return None if thin_products.suits(primitive) else matmul.lower(primitive)
+                return matmul.lower(primitive)
             case MatmulThen():
                 return matmul.lower_finished(primitive)
             case Convolving():
@@ -65,8 +64,6 @@ class LlvmBackend(HostBackend):
         match primitive:
             case Map():
                 return map_plan.launch(primitive)
-            case Matmul() if thin_products.suits(primitive):
-                return thin_products.launch(primitive)
             case Matmul():
                 return matmul.launch(primitive, self.threads)
             case matmul.Finishing(product, finish):

@@ -20,6 +20,8 @@ from shaped.ir.layout import Layout
 
 MAX_DEPTH = 288
 """The most rows in a panel. An unfolded one holds all taps of some channels."""
+_FORWARD_DEPTH = 2 * MAX_DEPTH
+"""Longer runs of each filter come faster from memory, and this kernel has stack to spare."""
 _ROWS = 512
 """The most filters that one unfolding serves."""
 _SUMMED_BYTES = 512
@@ -42,14 +44,14 @@ def as_matrices(features: Layout) -> Layout | None:
 class _Geometry:
     """A convolution's sizes, as its kernels count them. Filters and channels are one group's."""
 
-    def __init__(self, work: Convolving, parts: int = 1) -> None:
+    def __init__(self, work: Convolving, parts: int = 1, depth: int = MAX_DEPTH) -> None:
         """The channels are cut into at least so many `parts`."""
         features = as_matrices(work.features)
         assert features is not None
         self.work, self.dtype, self.strides = work, work.wide, features.strides
         self.matrices, filters, self.windows = features.sizes
         self.filters, self.channels = filters // work.groups, work.weight.sizes[1]
-        most = min(MAX_DEPTH // math.prod(work.weight.sizes[2:]), max(self.channels // parts, 8))
+        most = min(depth // math.prod(work.weight.sizes[2:]), max(self.channels // parts, 8))
         self.block = even_part(self.channels, most)
         self.parts = -(-self.channels // self.block)
 
@@ -96,11 +98,11 @@ class _Kernel(KernelFunction):
 
 def forward(work: Convolution, threads: int) -> Launch:
     """Each task is one panel of windows, for a block of one group's filters."""
-    sizes = _Geometry(work)
+    sizes = _Geometry(work, depth=_FORWARD_DEPTH)
     cuts = Panels.words(sizes.dtype, sizes.windows)
     tasks = sizes.matrices * work.groups * cuts[1]
     shares = -(-4 * threads // tasks) if threads > 1 else 1
-    rows = even_part(sizes.filters, min(_ROWS, max(-(-sizes.filters // shares), 96)), 8)
+    rows = even_part(sizes.filters, min(_ROWS, max(-(-sizes.filters // shares), 96)), 24)
     bias_step = work.bias.strides[0] * sizes.dtype.itemsize if work.bias else 0
     tasks *= -(-sizes.filters // rows)
     return sizes.launch(_Forward, tasks, [*cuts, rows, bias_step], work.bias is not None)
@@ -112,7 +114,7 @@ class _Forward(_Kernel):
         image, weight, *bias, out = self.buffers
         cuts, (rows, bias_step) = Panels(*self.words(7)), self.words(2)
         biases = Matrix(bias[0], bias_step, self.constant(0)) if bias else self.zeros
-        space = room(self, dtype, MAX_DEPTH)
+        space = room(self, dtype, _FORWARD_DEPTH)
 
         counts = self.matrices, self.groups, (self.filters + rows - 1) // rows, cuts.total
         with self.tasks(counts) as ((n, group, block), first, last), self.loop(first, last) as p:

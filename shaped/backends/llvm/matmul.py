@@ -5,51 +5,35 @@ inside a native program on every platform, and it repacks both operands, which s
 repay. Here each element is summed in one order, whatever the number of threads.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
-from shaped.backends.llvm import map_plan
+from shaped.backends.llvm import map_plan, panels, thin_products
 from shaped.backends.llvm.frames import Launch
 from shaped.backends.llvm.matmul_kernel import (
+    BAND,
+    BLOCK_BYTES,
     MAX_DEPTH,
-    MAX_ROWS,
     MAX_SLOTS,
     compile_product,
-    edge_pitch,
 )
-from shaped.backends.llvm.matmul_tiles import (
-    TILE_ROWS,
-    WATCHED,
-    Order,
-    compile_pack,
-    compile_tile,
-    lanes_of,
-    widest_panel,
-)
+from shaped.backends.llvm.strips import Panels, even_part, lanes_of, widest_panel
+from shaped.composites.assembly import Assembler, View
 from shaped.dtypes import Dtype, Floating, compute_type
 from shaped.ir.layout import Layout, coalesce
-from shaped.ir.primitives import (
-    SCRATCH,
-    Map,
-    Matmul,
-    MatmulThen,
-    Primitive,
-    Program,
-    Ref,
-    Step,
-    aligned,
-    copy,
-)
+from shaped.ir.primitives import SCRATCH, Map, Matmul, MatmulThen, Primitive, Program, Ref, Step
 
-_PANELS_PER_PACK = 3
-"""The fewest panels that repay packing a block of A."""
-_CACHED_BYTES = 1 << 18
-"""A result smaller than this is likely to meet its finishing map's operands in cache."""
+_FINISHED_BYTES = 1 << 18
+"""A map over a larger result streams its own operands faster in one pass of its own."""
+_TASKS_PER_THREAD = 2
+_SHARED_ROWS = 384
+"""How many rows repay packing a block of B once more, for another thread to take."""
 
 
 @dataclass(frozen=True)
 class Finishing(Primitive):
-    """A `MatmulThen` that the tiles suit. It has a buffer for partial sums after the product's."""
+    """A product, and a map whose first input is its result. That buffer is passed only once."""
 
     product: Matmul
     finish: Map
@@ -61,110 +45,102 @@ class Finishing(Primitive):
 
 def lower_finished(work: MatmulThen) -> Program:
     """The program for a product and the map that finishes it."""
-    product, finish = work.product, work.finish
+    product, finish, out = work.product, work.finish, work.product.out
     operands = len(finish.layouts) + len(finish.numbers)
-    if lower(product) or len(product.out.sizes) > 2 or operands > MAX_SLOTS:
+    plain = len(out.sizes) == 2 and _suits_tiles(product) and not thin_products.suits(product)
+    if not plain or operands > MAX_SLOTS or out.nbytes > _FINISHED_BYTES:
         return work.decompose()
+    # With gaps between its rows, parts of every width have the same loops, and so one kernel.
+    pitch = even_part(out.sizes[1] + 1, out.sizes[1] + 1, lanes_of(out.dtype))
+    result = out._replace(strides=(pitch, 1))
+    both = Finishing(
+        replace(product, out=result), replace(finish, inputs=(result, *finish.inputs[1:]))
+    )
     slots = list(map(Ref, range(len(work.layouts))))
     slots.insert(len(product.layouts) - 1, Ref(SCRATCH))
-    step = Step(Finishing(product, finish), tuple(slots), tuple(range(len(finish.numbers))))
-    return Program((step,), product.out.nbytes if product.a.sizes[-1] > MAX_DEPTH else 1)
+    step = Step(both, tuple(slots), tuple(range(len(finish.numbers))))
+    return Program((step,), out.sizes[0] * pitch * out.dtype.itemsize)
 
 
 def lower(work: Matmul) -> Program | None:
-    """What to run in place of a product that the tiles do not suit."""
-    dtype, (*_, m, n) = work.out.dtype, work.out.sizes
-    if not issubclass(dtype, Floating) or min(m, n) < 2 or not work.a.sizes[-1]:
-        return work.decompose()
-    spaced_bias = work.bias is not None and work.bias.strides[-1] != 1
-    return _in_f32(work) if compute_type(dtype) is not dtype or spaced_bias else None
+    """What to run in place of a product that no kernel takes as it is."""
+    if thin_products.suits(work) or _suits_tiles(work):
+        return None
+    return _in_compute_type(work) if _is_matrices(work) else work.decompose()
 
 
-def _in_f32(work: Matmul) -> Program:
-    """The product of dense copies of the operands, in the compute type."""
-    steps, staged, places, used = [], [], [], 0
-    operands = [x for x in (work.a, work.b, work.bias, work.out) if x is not None]
-    for slot, x in enumerate(operands):
-        # What is shared along a batch axis or a row is copied once.
-        sizes = (
-            *(n if step else 1 for n, step in zip(x.sizes[:-1], x.strides, strict=False)),
-            x.sizes[-1],
-        )
-        source, wide = x._replace(sizes=sizes), Layout.dense(compute_type(x.dtype), sizes)
-        places.append(Ref(SCRATCH, used))
-        staged.append(wide._replace(sizes=x.sizes))
-        is_out = slot == len(operands) - 1
-        steps.append(
-            Step(copy(wide, source), (places[-1], Ref(slot)))
-            if is_out
-            else Step(copy(source, wide), (Ref(slot), places[-1]))
-        )
-        used += aligned(wide.nbytes)
-    product = Matmul(staged[0], staged[1], staged[2] if work.bias else None, staged[-1])
-    steps.insert(-1, Step(product, tuple(places)))
-    return Program(tuple(steps), used)
+def _is_matrices(work: Matmul) -> bool:
+    floating = issubclass(work.out.dtype, Floating)
+    return floating and min(work.out.sizes[-2:]) > 1 and bool(work.out.elements * work.a.elements)
+
+
+def _suits_tiles(work: Matmul) -> bool:
+    adjacent = work.bias is None or work.bias.strides[-1] in (0, 1)
+    return _is_matrices(work) and adjacent and compute_type(work.out.dtype) is work.out.dtype
+
+
+def _in_compute_type(work: Matmul) -> Program:
+    """The product of dense copies of the operands. What is shared along an axis is copied once."""
+    code, wide = Assembler("matmul", work), compute_type(work.out.dtype)
+    *operands, out = (View(Ref(slot), x) for slot, x in enumerate(work.layouts))
+    copies = []
+    for x in operands:
+        distinct = x.part(*(None if stride else range(1) for stride in x.layout.strides))
+        ref, layout = code.converted(distinct, wide, dense=True)
+        copies.append(View(ref, layout._replace(sizes=x.sizes)))
+    a, b, *bias = (x.layout for x in copies)
+    with code.writing(out, wide) as target:
+        code.step(Matmul(a, b, bias[0] if bias else None, target.layout), *copies, target)
+    return code.program()
 
 
 def launch(work: Matmul, threads: int, finish: Map | None = None) -> Launch:
-    """Each task is one panel's columns, for a block of rows of one matrix in the batch."""
+    """Each task is a band of rows, in a block of columns of one matrix in the batch."""
+    if thin_products.suits(work):
+        return thin_products.launch(work)
     a, b, out = work.a, work.b, work.out
     dtype, (*batch, m, n), k = out.dtype, out.sizes, a.sizes[-1]
-    lanes, size = lanes_of(dtype), dtype.itemsize
-    columns = widest_panel() * lanes
-    panels = -(-n // columns)
-    layouts = (a, b, work.bias or out, out)
+    lanes, size, layouts = lanes_of(dtype), dtype.itemsize, (a, b, work.bias or out, out)
     loops = coalesce(batch, [x.strides for x in layouts])
 
-    shares = -(-2 * threads // max(math.prod(batch) * panels, 1)) if threads > 1 else 1
-    rows = _even_part(m, min(MAX_ROWS, max(-(-m // shares), 4 * TILE_ROWS)), TILE_ROWS)
-    adjacent = {b.strides[-2]: Order.DEPTH, b.strides[-1]: Order.COLUMNS}
+    # Threads split the columns first: then none packs what another does.
+    wanted = -(-_TASKS_PER_THREAD * threads // math.prod(batch)) if threads > 1 else 1
+    narrowest = (1 if m < n else 2) * widest_panel() * lanes
+    width = min(even_part(n, min(max(-(-n // wanted), narrowest), BLOCK_BYTES // size), lanes), n)
+    blocks, bands = -(-n // width), -(-m // BAND)
+    grain = min(-(-bands // -(-wanted // blocks)), _SHARED_ROWS // BAND)
+
     # Walking a transposed A takes a new cache line, and soon a new page, at every step.
-    packs_a = a.strides[-2] == 1 and a.strides[-1] > MAX_ROWS and panels >= _PANELS_PER_PACK
-    watches = finish is not None and out.nbytes > _CACHED_BYTES
-    last_width = -(-(n - (panels - 1) * columns) // lanes)
-    widths = widest_panel() if panels > 1 else last_width, last_width
+    packs_a = a.strides[-2] == 1 and a.strides[-1] > 2 * BAND and width > widest_panel() * lanes
     words = [
-        compile_pack(dtype, adjacent.get(1, Order.NEITHER)),
-        *(compile_tile(dtype, x, True) if watches else compile_tile(dtype, x) for x in widths),
-        compile_pack(dtype, Order.COLUMNS) if packs_a else 0,
-        *(m, n, k, rows, _even_part(k, MAX_DEPTH, lanes), work.bias is not None),
+        panels.copier_for(dtype, *b.strides[-2:]),
+        panels.copier_for(dtype, 0, 1) if packs_a else 0,
+        *(m, n, k, even_part(k, MAX_DEPTH, lanes), work.bias is not None),
+        *Panels.words(dtype, width),
+        *Panels.words(dtype, n % width or width),
         *(stride * size for x in layouts for stride in x.strides[-2:]),
     ]
     for loop in loops:
         words += [loop.size, *(step * size for step in loop.steps)]
     if finish is not None:
-        words += _finishing_words(finish, columns)
-    tasks, cycles = math.prod(batch) * -(-m // rows) * panels, out.elements * k / lanes / 1.5
-    grain = _PANELS_PER_PACK if packs_a else 1
+        words += _finishing_words(finish, width)
+    tasks, cycles = math.prod(batch) * blocks * bands, out.elements * k / lanes / 1.5
     return Launch(compile_product(dtype, len(loops)), tasks, cycles, words, grain=grain)
 
 
-def _finishing_words(finish: Map, columns: int) -> list[int]:
-    (m, n), (product, *others) = finish.sizes, finish.layouts
-    like_product = [2 + i for i, x in enumerate(others) if x == product] or [1]
-    watched = [product.strides[0] * product.dtype.itemsize, *(like_product * WATCHED)[:WATCHED]]
-    steps = [stride * x.dtype.itemsize for x in others for stride in x.strides]
-    buffers = [(1 + i, 0) for i in range(1 + len(others))]
-    numbers = range(1 + len(buffers), 1 + len(buffers) + len(finish.numbers))
+def _finishing_words(finish: Map, width: int) -> list[int]:
+    (m, n), count = finish.sizes, len(finish.layouts)
+    steps = [stride * x.dtype.itemsize for x in finish.layouts for stride in x.strides]
+    buffers = [(1 + i, 0) for i in range(count)]
+    numbers = range(1 + count, 1 + count + len(finish.numbers))
+
+    def cut(layouts: tuple[Layout, ...], sizes: tuple[int, int]) -> tuple[Layout, ...]:
+        return tuple(x._replace(sizes=tuple(map(min, x.sizes, sizes))) for x in layouts)
 
     starts, frames = [], list[int]()
-    for height in (TILE_ROWS, m % TILE_ROWS or TILE_ROWS):
-        for width in (min(columns, n), n % columns or columns):
-            tile = Layout(product.dtype, (height, width), (edge_pitch(product.dtype), 1))
-            _, *cut = (
-                x._replace(sizes=tuple(map(min, x.sizes, tile.sizes))) for x in finish.layouts
-            )
-            inputs, outputs = (
-                (tile, *cut[: len(finish.inputs) - 1]),
-                tuple(cut[len(finish.inputs) - 1 :]),
-            )
-            part = replace(finish, sizes=tile.sizes, inputs=inputs, outputs=outputs)
-            starts.append(len(watched) + 4 + len(steps) + len(frames))
-            frames += map_plan.launch(part).frame(buffers, numbers, threads=1)
-    return [*watched, *starts, *steps, *frames]
-
-
-def _even_part(total: int, most: int, multiple: int) -> int:
-    """The size of the fewest equal parts of about `most` that cover `total`."""
-    part = -(-total // -(-total // most))
-    return -(-part // multiple) * multiple
+    for sizes in itertools.product((min(BAND, m), m % BAND or BAND), (width, n % width or width)):
+        inputs, outputs = cut(finish.inputs, sizes), cut(finish.outputs, sizes)
+        part = replace(finish, sizes=sizes, inputs=inputs, outputs=outputs)
+        starts.append(4 + len(steps) + len(frames))
+        frames += map_plan.launch(part).frame(buffers, numbers, threads=1)
+    return [*starts, *steps, *frames]

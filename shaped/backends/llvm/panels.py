@@ -64,6 +64,8 @@ def _compile_transposing(dtype: Dtype) -> int:
                     for left in (f.rows - i, f.columns - j)
                 )
                 places = [start + i * f.size for start in starts]
+                for place in places if whole else ():
+                    f.prefetch(place + f.source.column_step * f.lanes, level=2)
                 square = [vectors.read(f, f.kind, x, Access.ADJACENT, x, rows) for x in places]
                 turned = _transposed(f, square)
                 # Last first, so that the real last row overwrites those that stand in for it.

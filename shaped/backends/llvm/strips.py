@@ -107,22 +107,15 @@ class _Strip(Function):
     ) -> list[list[Variable]]:
         sums = [[Variable(self.constant(0, self.kind)) for _ in self.masks] for _ in starts]
         place, offset = Variable(panel.start), Variable(self.constant(0))
-        per_line = LINE // self.size
-        further = starts[0] + a.row_step * per_line  # The next line, if the rows are adjacent.
-        with self.loop(0, depth, per_line) as k:
-            # The next rows are too short for the processor to prefetch them by itself.
-            ahead = offset.value + a.row_step * len(starts)
-            for start in starts:
-                self.prefetch(start + ahead, level=2)
-            with self.loop(k, self.smaller(k + per_line, depth)):
-                self.prefetch(further + offset.value, level=2)
-                right = self._row(place.value)
-                for start, row in zip(starts, sums, strict=True):
-                    left = self._broadcast(start + offset.value)
-                    for vector, total in zip(right, row, strict=True):
-                        total.value = self.intrinsic("fmuladd", left, vector, total.value)
-                place.value += panel.row_step
-                offset.value += a.column_step
+        # Unrolling this loop, or prefetching in it, only takes issue slots from the products.
+        with self.loop(0, depth):
+            right = self._row(place.value)
+            for start, row in zip(starts, sums, strict=True):
+                left = self._broadcast(start + offset.value)
+                for vector, total in zip(right, row, strict=True):
+                    total.value = self.intrinsic("fmuladd", left, vector, total.value)
+            place.value += panel.row_step
+            offset.value += a.column_step
         return sums
 
     def _finish(
@@ -172,8 +165,7 @@ class Panels(NamedTuple):
         """The fields, for a frame. The second is the total."""
         lanes = lanes_of(dtype)
         total = -(-columns // lanes)
-        # Three vectors go with eight rows, which divide the usual sizes.
-        count = -(-total // min(widest_panel(), 4 if total == 4 else 3))
+        count = -(-total // widest_panel())
         narrow, wide_count = divmod(total, count)
         last = columns - (total - narrow) * lanes
         kinds = ((narrow + 1) * lanes, wide_count), (narrow * lanes, count - wide_count - 1)
