@@ -59,6 +59,10 @@ class Variable(Tensor[S, Any, Any]):
         if observers:
             observer().assigned(self, data)
         self._buffer, self._spec = memory.unaliased(data), spec
+        self._changed()
+
+    def _changed(self) -> None:
+        """Note that the values are new, whether in this buffer or another."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return _restore, (type(self), detach(self), self._frozen)
@@ -83,13 +87,20 @@ class Buffer(Variable[S]):
 class Parameter(Variable[S]):
     """A tensor that is trained. It is traced inside its model's `training()` block."""
 
-    __slots__ = ("_leaf", "_mark")
+    __slots__ = ("_mark", "_node")
 
     def __init__(self, value: Tensor[S, Floating, Any], /) -> None:
         dtypes.require("Parameter", spec_of("Parameter", value).dtype, Floating)
         super().__init__(value)
         self._mark = Mark()
-        self._leaf = Source(self._mark)
+        self._node: Source | None = None
+
+    @property
+    def _leaf(self) -> Source:
+        """The present value's place on the tape. A replayed step never needs one."""
+        if self._node is None:
+            self._node = Source(self._mark)
+        return self._node
 
     @property
     def _history(self) -> History:  # type: ignore[override]
@@ -100,10 +111,9 @@ class Parameter(Variable[S]):
     def _source(self) -> Source:
         return self._leaf
 
-    def _rebind(self, data: memory.Buffer, spec: Spec) -> None:
-        Variable._rebind(self, data, spec)
-        self._leaf.stale = True
-        self._leaf = Source(self._mark)
+    def _changed(self) -> None:
+        if self._node is not None:
+            self._node.stale, self._node = True, None
 
 
 def _stored(value: Value) -> memory.Buffer:
@@ -117,13 +127,10 @@ def _restore(kind: type[Variable], value: Any, frozen: bool) -> Variable:
     return variable
 
 
-def _holders(value: Any) -> int:
-    return sys.getrefcount(value._buffer)
+_probe = SimpleNamespace(buffer=object())
+_ONE_HOLDER = sys.getrefcount(_probe.buffer)
 
 
-_ONE_HOLDER = _holders(SimpleNamespace(_buffer=object()))
-
-
-def owns_memory(value: Variable) -> bool:
-    """Whether nothing else can see this tensor's buffer, so that an update may overwrite it."""
-    return _holders(value) == _ONE_HOLDER and value._buffer.home is not None
+def owns_memory(variable: Variable) -> bool:
+    """Whether nothing else can see this variable's buffer, so that an update may overwrite it."""
+    return sys.getrefcount(variable._buffer) == _ONE_HOLDER and variable._buffer.home is not None

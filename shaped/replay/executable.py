@@ -2,7 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 from shaped.ir.backend import HostWork, Kernel
 from shaped.ir.expr import walk
@@ -115,8 +117,18 @@ class _Segment:
         else:
             self._kernel = first.backend.replayable(self._program(set(escaping)))
         self.allocators = [(x, first.backend.pool.allocator(x.nbytes)) for x in escaping]
-        self._live = [(i, x.position) for i, x in enumerate(self._numbers) if isinstance(x, Live)]
-        self._constants = [0 if isinstance(x, Live) else x for x in self._numbers]
+        self._constants = [x for x in self._numbers if not isinstance(x, Live)]
+        fixed = itertools.count()
+        self._pick_numbers = _picker(
+            [
+                len(self._constants) + x.position if isinstance(x, Live) else next(fixed)
+                for x in self._numbers
+            ]
+        )
+        self._pick_buffers = _picker([storage for storage, _ in self._slots])
+        self._offsets = (
+            [offset for _, offset in self._slots] if any(at for _, at in self._slots) else None
+        )
 
     def _program(self, escaping: Collection[Storage]) -> Program:
         offsets, size = arena.placed(self.nodes, escaping)
@@ -137,7 +149,12 @@ class _Segment:
         return Program(tuple(steps), size)
 
     def run(self, buffers: dict[Storage, Buffer], live: Sequence[float]) -> None:
-        numbers = self._constants.copy()
-        for i, position in self._live:
-            numbers[i] = live[position]
-        self._kernel([buffers[x].at(at) if at else buffers[x] for x, at in self._slots], numbers)
+        places = self._pick_buffers(buffers)
+        if self._offsets:
+            places = list(map(Buffer.at, places, self._offsets))
+        self._kernel(places, self._pick_numbers([*self._constants, *live]))
+
+
+def _picker(keys: Sequence[Any]) -> Callable[[Any], Sequence[Any]]:
+    """The function that gives these items of a container. `itemgetter` does so for two or more."""
+    return operator.itemgetter(*keys) if len(keys) > 1 else lambda items: [items[k] for k in keys]

@@ -21,6 +21,9 @@ _MAX_BUFFERS = 12
 _CHEAP = 6
 """The most operations that cost less to do again than to store and load."""
 
+_MAX_FINISHED_INPUTS = 2
+"""A map of more full-size inputs, as an update is, streams them faster than tiles can."""
+
 
 def fused(nodes: Sequence[Node], wanted: Collection[Storage]) -> list[Node]:
     """The same results from fewer kernels. Some of those that are left may be dead."""
@@ -177,6 +180,8 @@ def _finished(producer: Node, product: Matmul, reader: Node, work: Map, kept: bo
     reads = [i for i, use in enumerate(reader.inputs) if use.storage is result.storage]
     own = work.inputs[reads[0]]
     if work.folded or work.counters or _uses_row(work) or len(reads) > 1:
+        return None
+    if sum(x.elements == out.elements for x in work.inputs) > _MAX_FINISHED_INPUTS:
         return None
     if reader.inputs[reads[0]] != result or not covers_once(own, work.sizes, out.elements):
         return None

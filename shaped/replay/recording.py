@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from shaped.autodiff import tape
 from shaped.autodiff.tape import History
 from shaped.ir.memory import Buffer
-from shaped.nn.parameter import Parameter, Variable, owns_memory
+from shaped.nn.parameter import Parameter, owns_memory
 from shaped.replay import trees
 from shaped.replay.executable import Executable
 from shaped.replay.gradient import Pullback, Replayed
@@ -21,7 +21,7 @@ from shaped.tensor.value import Value, new
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """A call of `trace()` inside the function: on an argument, by its position, or on some other."""
+    """A call of `trace()` inside the function: on an argument, by its position, or on another."""
 
     argument: int | None
 
@@ -29,6 +29,7 @@ class Traced:
 Origin: TypeAlias = int | Parameter | Traced
 """Where a gradient goes. An int is the position of a tensor argument."""
 
+_buffer = operator.attrgetter("_buffer")
 _spec_and_frozen = operator.attrgetter("_spec", "_frozen")
 
 
@@ -49,7 +50,7 @@ class Outcome(NamedTuple):
     """A replay that has run, but has not yet changed any variable."""
 
     result: Any
-    values: dict[Variable, Buffer]
+    buffers: dict[Storage, Buffer]
     undos: list[Undo]
 
 
@@ -87,9 +88,10 @@ class Recording:
         )
         needed = set(executable.inputs)
         self._constants = {x: data for x, data in recorder.constants.items() if x in needed}
-        self._reads = [(variable, x) for variable, x in recorder.reads.items() if x in needed]
+        reads = {x: variable for variable, x in recorder.reads.items() if x in needed}
+        self._read_storages, self._read_variables = list(reads), list(reads.values())
         self._in_place = [
-            (variable, use.storage)
+            (use.storage, variable)
             for variable, use, spec in self._writes
             if variable in recorder.reads
             and spec is recorder.specs[variable]
@@ -105,16 +107,20 @@ class Recording:
 
     def replay(self, tensors: Sequence[Value]) -> Any:
         """Do the call again, on these tensor arguments."""
-        result, values, _ = self.rehearse(tensors, in_place=True)
-        for variable, _, spec in self._writes:
-            variable._rebind(values[variable], spec)
+        result, buffers, _ = self.rehearse(tensors, in_place=True)
+        for variable, (storage, offset), spec in self._writes:
+            data = buffers[storage]
+            if data is variable._buffer and not offset and spec is variable._spec:
+                variable._changed()
+            else:
+                variable._rebind(data.at(offset), spec)
         return result
 
     def rehearse(self, tensors: Sequence[Value], *, in_place: bool) -> Outcome:
         """Run the kernels. If that raises, the state on the host is put back."""
         # Ownership is judged first, since the rest of `buffers` would count as other holders.
-        owned = [pair for pair in self._in_place if owns_memory(pair[0])] if in_place else ()
-        buffers = {storage: variable._buffer for variable, storage in (*self._reads, *owned)}
+        buffers = {x: v._buffer for x, v in self._in_place if in_place and owns_memory(v)}
+        buffers.update(zip(self._read_storages, map(_buffer, self._read_variables), strict=True))
         buffers.update(self._constants)
         for storage, x in zip(self._arguments, tensors, strict=True):
             buffers[storage] = x._data
@@ -154,8 +160,7 @@ class Recording:
         result = trees.mapped(self._template, Slot, filled, copying=True)
         if self._has_gradients:
             self._date(result)
-        values = {variable: buffers[x].at(offset) for variable, (x, offset), _ in self._writes}
-        return Outcome(result, values, undos)
+        return Outcome(result, buffers, undos)
 
     def _date(self, result: object) -> None:
         """Tie returned gradients to the parameters' present values, so that they go stale."""

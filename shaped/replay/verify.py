@@ -17,8 +17,7 @@ from shaped.tensor.value import Value, new
 
 def verified(recording: Recording, tensors: Sequence[Value], eager: Callable[[], Any]) -> Any:
     """The eager result, once a replay from the same state has given the same."""
-    specs = {variable: spec for variable, _, spec in recording._writes}
-    replayed, values, undos = recording.rehearse(tensors, in_place=False)
+    replayed, buffers, undos = recording.rehearse(tensors, in_place=False)
     for undo in reversed(undos):
         undo()
     result = eager()
@@ -31,9 +30,9 @@ def verified(recording: Recording, tensors: Sequence[Value], eager: Callable[[],
         raise _difference(f"it returns {outlines[0]!r}, and not {outlines[1]!r}")
     for position, (a, b) in enumerate(zip(ours, theirs, strict=True)):
         _compare(f"result {position}", a, b)
-    for variable, data in values.items():
+    for variable, (storage, offset), spec in recording._writes:
         what = f"a {type(variable).__name__} {describe(variable.shape)}"
-        _compare(what, new(data, specs[variable]), variable)
+        _compare(what, new(buffers[storage].at(offset), spec), variable)
     return result
 
 

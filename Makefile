@@ -1,0 +1,37 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+CUDA ?= cuda13
+GENERATED = shaped.tensor.methods shaped.tensor.functions shaped.nn.functions
+# Test processes run side by side, so each keeps to one thread in the libraries that we compare with.
+PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(<D)/bin/python -m pytest -n auto --dist worksteal
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-peers test-gpu check generate
+.PRECIOUS: .venv-%/installed
+
+demo: .venv-demo/installed
+	$(<D)/bin/python examples/digits.py
+
+test: .venv-test/installed
+	$(PYTEST) --ignore tests/peers
+
+test-peers: .venv-peers/installed
+	$(PYTEST) tests/peers
+
+check: .venv-peers/installed
+	$(<D)/bin/ruff check
+	$(<D)/bin/ruff format --check
+	$(<D)/bin/mypy
+	$(<D)/bin/python -m mypy.stubtest --mypy-config-file pyproject.toml $(GENERATED)
+	$(<D)/bin/lint-imports
+	$(<D)/bin/python -m tools.signatures --check
+	$(<D)/bin/python -m tools.coefficients --check
+
+generate: .venv-test/installed
+	$(<D)/bin/python -m tools.signatures
+	$(<D)/bin/python -m tools.coefficients
+
+.venv-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[$*]"
+	touch $@
