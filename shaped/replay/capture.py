@@ -28,11 +28,15 @@ def captured(
     """The call's result, and its recording or else the reason that it has none."""
     call = _Call(function, args, kwargs)
     try:
-        return call.result, call.recording()
+        recording = call.recording()
     except _Unrepeatable as reason:
         return call.result, str(reason)
     except DeviceError as error:  # The call itself is done, and its effects must be reported so.
         return call.result, f"its replay could not be prepared: {error}"
+    # Replays keep their temporaries in one block, and would never reuse the eager call's.
+    for backend in {node.backend for node in recording.executable.nodes}:
+        backend.pool.release()
+    return call.result, recording
 
 
 class _Call:
