@@ -18,6 +18,9 @@ test: .venv-test/installed
 test-peers: .venv-peers/installed
 	$(PYTEST) tests/peers
 
+test-gpu: .venv-gpu/installed
+	$(<D)/bin/python -m tools.on_gpu
+
 check: .venv-peers/installed
 	$(<D)/bin/ruff check
 	$(<D)/bin/ruff format --check
@@ -31,7 +34,10 @@ generate: .venv-test/installed
 	$(<D)/bin/python -m tools.signatures
 	$(<D)/bin/python -m tools.coefficients
 
+.venv-gpu/installed: EXTRAS = test,examples,$(CUDA)
+.venv-gpu/installed: PEERS = torch
+
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable ".[$*]"
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(or $(EXTRAS),$*)]" $(PEERS)
 	touch $@

@@ -1,7 +1,8 @@
 """Tensors and deep learning, in which a wrong shape is a type error."""
 
-from shaped import checkpoint, data, nn, optim, scalar
-from shaped.checking import checked
+import importlib as _importlib
+import typing as _typing
+
 from shaped.dims import Dim, One, Prod, Sum
 from shaped.dtypes import (
     DType,
@@ -33,7 +34,6 @@ from shaped.errors import (
     ShapeError,
     TapeError,
 )
-from shaped.replay import RecordingWarning, jit
 from shaped.result import Err, Ok, Result, attempt
 from shaped.tensor import functions as _functions
 from shaped.tensor.cpu import Cpu
@@ -45,6 +45,29 @@ from shaped.tensor.functions import *
 from shaped.tensor.generator import seed
 from shaped.tensor.gradients import Gradients
 from shaped.tensor.tensor import Tensor
+
+# What is above tensors is imported on first use, so that importing the package stays quick.
+if _typing.TYPE_CHECKING:
+    from shaped import checkpoint, data, nn, optim, scalar, testing
+    from shaped.checking import checked
+    from shaped.replay import Jitted, RecordingWarning, jit
+else:
+    _HOMES = {
+        "checked": "checking",
+        "jit": "replay",
+        "Jitted": "replay",
+        "RecordingWarning": "replay",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'shaped' has no attribute {name!r}")
+        module = _importlib.import_module(f"shaped.{_HOMES.get(name, name)}")
+        return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "CheckpointError",
@@ -63,6 +86,7 @@ __all__ = [
     "Gradients",
     "Integer",
     "JitError",
+    "Jitted",
     "KernelError",
     "Number",
     "Ok",
@@ -97,6 +121,7 @@ __all__ = [
     "pointwise",
     "scalar",
     "seed",
+    "testing",
     "u8",
 ]
 __all__ += _functions.__all__
