@@ -1,0 +1,45 @@
+"""A device whose tensors have a shape and a dtype, but no memory."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from shaped.ir.backend import Backend, Kernel
+from shaped.ir.layout import Layout
+from shaped.ir.memory import Block, Buffer
+from shaped.ir.primitives import Primitive
+from shaped.tensor import cpu
+from shaped.tensor.device import Device
+
+
+class _HollowBackend(Backend):
+    def reserve(self, nbytes: int) -> Block:
+        return Block(None, 0)
+
+    def upload(self, array: NDArray[Any], buffer: Buffer) -> None:
+        pass
+
+    def download(self, buffer: Buffer, layout: Layout) -> NDArray[Any]:
+        raise NotImplementedError("a hollow tensor has no values")
+
+    def build(self, primitive: Primitive) -> Kernel:
+        return lambda buffers, numbers: None
+
+    def compile(self, primitive: Primitive) -> Kernel:
+        return self.build(primitive)
+
+
+HOLLOW: Device[Any] = Device(_HollowBackend())
+
+
+@contextlib.contextmanager
+def as_cpu() -> Iterator[None]:
+    """A block in which `Cpu()` is the hollow device, so that layers make their weights there."""
+    real = cpu._shared
+    cpu._shared = lambda *settings: HOLLOW  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        cpu._shared = real

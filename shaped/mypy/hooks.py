@@ -1,0 +1,160 @@
+"""Where mypy calls in."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from mypy import nodes
+from mypy.checker import TypeChecker
+from mypy.nodes import Expression
+from mypy.plugin import FunctionContext, FunctionSigContext, MethodSigContext, Plugin
+from mypy.types import AnyType, CallableType, FunctionLike, Instance, Type, TypeOfAny
+
+from shaped import nn
+from shaped.mypy.judging import Site, as_call, judge
+from shaped.mypy.reading import MODULE, TENSOR, Reader, Unreadable, is_a
+from shaped.nn import functions as nn_functions
+from shaped.tensor import functions
+from shaped.tensor.methods import DeviceMethods, TensorMethods
+
+_ANY = AnyType(TypeOfAny.special_form)
+_FUNCTIONS = {module.__name__: module for module in (functions, nn_functions)}
+_FORWARDS = "__call__", "forward", "forward_mut", "try_forward"
+_LAYERS = {
+    f"{kind.__module__}.{kind.__name__}": kind
+    for kind in vars(nn).values()
+    if isinstance(kind, type) and issubclass(kind, nn.Module)
+}
+
+
+def _op(home: object, name: str) -> Callable[..., Any] | None:
+    """The op behind a name. A twin's is that of its plain form."""
+    found = vars(home).get(name.removeprefix("try_"))
+    return found if callable(found) else None
+
+
+def _method(receiver: Type, name: str) -> Callable[..., Any] | None:
+    if is_a(receiver, TENSOR):
+        return _op(TensorMethods, name)
+    if is_a(receiver, "shaped.tensor.device.Device"):
+        return _op(DeviceMethods, name)
+    if is_a(receiver, MODULE) and name == "__rshift__":
+        return operator.rshift
+    is_layer = isinstance(receiver, Instance) and receiver.type.fullname in _LAYERS
+    return operator.call if is_layer and name in _FORWARDS else None
+
+
+def _written(context: nodes.Context, name: str) -> list[Expression | None]:
+    """The receiver and the arguments of a method call, as they stand in the source."""
+    match context:
+        case nodes.CallExpr(callee=nodes.MemberExpr() as member) if member.name == name:
+            return [member.expr, *context.args]
+        case nodes.CallExpr() if name == "__call__":
+            return [context.callee, *context.args]
+        case nodes.IndexExpr():
+            return [context.base, context.index]
+        case nodes.UnaryExpr():
+            return [context.expr]
+        case nodes.OpExpr(left=left, right=right) | nodes.ComparisonExpr(operands=[left, right]):
+            return [left, right]
+    return []
+
+
+class ShapedPlugin(Plugin):
+    """Replaces the overloads of each call by one signature, which carries the verdict."""
+
+    _reader: Reader | None = None
+    _statements: object = None
+    _overloads_left = 0
+    _decided = False
+
+    def get_function_signature_hook(
+        self, fullname: str
+    ) -> Callable[[FunctionSigContext], FunctionLike] | None:
+        module, _, name = fullname.rpartition(".")
+        return functools.partial(self._function, module, name) if module in _FUNCTIONS else None
+
+    def get_method_signature_hook(
+        self, fullname: str
+    ) -> Callable[[MethodSigContext], FunctionLike] | None:
+        name = fullname.rpartition(".")[2]
+        ours = fullname.startswith("shaped.") or name == "__rshift__"
+        return functools.partial(self._method, name) if ours else None
+
+    def get_function_hook(self, fullname: str) -> Callable[[FunctionContext], Type] | None:
+        return functools.partial(self._layer, _LAYERS[fullname]) if fullname in _LAYERS else None
+
+    def _reader_for(self, checker: object) -> Reader:
+        assert isinstance(checker, TypeChecker)
+        # The daemon keeps a file's checker and tree when it is edited, but not its statements.
+        reader, statements = self._reader, checker.tree.defs
+        if reader is None or reader.checker is not checker or self._statements is not statements:
+            reader = self._reader = Reader(checker)
+            self._statements = statements
+        return reader
+
+    def _layer(self, kind: type, ctx: FunctionContext) -> Type:
+        """Remember how a layer was made."""
+        reader, call = self._reader_for(ctx.api), ctx.context
+        if isinstance(call, nodes.CallExpr) and not any(k.is_star() for k in call.arg_kinds):
+            try:
+                with reader.checker.msg.filter_errors(), reader.checker.local_type_map:
+                    terms = [reader.term(e, ctx.api.get_expression_type(e)) for e in call.args]
+                reader.remember(call, as_call(kind, terms, call.arg_names))
+            except Unreadable:
+                reader.remember(call, None)
+        return ctx.default_return_type
+
+    def _function(self, module: str, name: str, ctx: FunctionSigContext) -> FunctionLike:
+        function, call = _op(_FUNCTIONS[module], name), ctx.context
+        if function is None or not isinstance(call, nodes.CallExpr):
+            return ctx.default_signature
+        site = Site(self._reader_for(ctx.api), call, name, function, call.args, call.arg_names)
+        return self._signature(site, ctx.default_signature)
+
+    def _method(self, name: str, ctx: MethodSigContext) -> FunctionLike:
+        function, context = _method(ctx.type, name), ctx.context
+        if function is None:
+            return ctx.default_signature
+        sources = _written(context, name)
+        if isinstance(context, nodes.CallExpr):
+            if not sources:
+                return ctx.default_signature
+            args, keywords = context.args, context.arg_names
+        else:
+            args = [arg for actuals in ctx.args for arg in actuals]
+            keywords = [None] * len(args)
+            if not sources:
+                sources = [None, *args]
+            elif args and args[0] is not sources[-1]:  # mypy is trying the reflected operator.
+                sources.reverse()
+        reader = self._reader_for(ctx.api)
+        site = Site(reader, context, name, function, args, keywords, ctx.type, sources)
+        return self._signature(site, ctx.default_signature)
+
+    def _signature(self, site: Site, overload: CallableType) -> CallableType:
+        """mypy asks once for each overload. The first takes the verdict, and the rest no call."""
+        if any(kind.is_star() for kind in getattr(site.context, "arg_kinds", ())):
+            return overload
+        if self._overloads_left:
+            self._overloads_left -= 1
+            return _taking(overload, [nodes.ARG_NAMED], _ANY) if self._decided else overload
+        signatures = site.signatures()
+        if signatures is None:
+            return overload
+        verdict = judge(site, signatures)
+        self._overloads_left, self._decided = len(signatures.items) - 1, verdict is not None
+        if verdict is None:
+            return overload
+        return _taking(overload, [nodes.ARG_STAR, nodes.ARG_STAR2], verdict)
+
+
+def _taking(overload: CallableType, kinds: list[nodes.ArgKind], result: Type) -> CallableType:
+    return overload.copy_modified(
+        arg_types=[_ANY] * len(kinds),
+        arg_kinds=kinds,
+        arg_names=[kind.name for kind in kinds],
+        ret_type=result,
+        variables=[],
+    )

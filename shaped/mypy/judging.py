@@ -1,0 +1,227 @@
+"""Deciding one call, from what its signatures and its rehearsal say.
+
+| Signatures | Rehearsal | Verdict |
+|---|---|---|
+| accept | fails for certain | the op's own error |
+| accept | anything else | their type, with the sizes that were computed |
+| reject | fails | the op's own error, in one line |
+| reject | succeeds | its shape, if the signatures accept all but the shapes |
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mypy import nodes, types
+from mypy.checkmember import analyze_member_access
+from mypy.erasetype import erase_type
+from mypy.errorcodes import ErrorCode
+from mypy.messages import format_type_bare
+from mypy.nodes import Expression, TempNode
+from mypy.subtypes import is_subtype
+from mypy.types import AnyType, FunctionLike, ProperType, Type, TypeOfAny, get_proper_type
+
+from shaped.dtypes import Floating, f32
+from shaped.mypy.reading import MODULE, Reader, Unreadable, as_tensor, is_a, is_unnamed, with_shapes
+from shaped.mypy.rehearsal import Rehearsal, rehearse
+from shaped.mypy.terms import Call, Operand, Size, leaves
+
+SHAPE = ErrorCode("shape", "Check that a tensor op takes its operands", "shaped")
+
+_ANY = AnyType(TypeOfAny.special_form)
+
+
+@dataclass
+class Site:
+    """A call of an op or a layer."""
+
+    reader: Reader
+    context: nodes.Context
+    name: str
+    """The name of the function or method, as it is written."""
+    function: Callable[..., Any]
+    """What it runs, with any receiver as its first argument."""
+    args: Sequence[Expression]
+    keywords: Sequence[str | None]
+    receiver: Type | None = None
+    sources: Sequence[Expression | None] = ()
+    """The receiver and the arguments as they are written, where mypy has hidden them."""
+
+    def signatures(self, receiver: Type | None = None) -> FunctionLike | None:
+        """The overloads, bound to the receiver or to one that takes its place."""
+        checker, receiver = self.reader.checker, receiver or self.receiver
+        with checker.msg.filter_errors() as errors:
+            if receiver is None:
+                assert isinstance(self.context, nodes.CallExpr)
+                found = checker.expr_checker.accept(self.context.callee, is_callee=True)
+            else:
+                found = analyze_member_access(
+                    self.name,
+                    receiver,
+                    self.context,
+                    is_lvalue=False,
+                    is_super=False,
+                    is_operator=self.name.startswith("__"),
+                    original_type=receiver,
+                    chk=checker,
+                )
+        proper = get_proper_type(found)
+        return proper if isinstance(proper, FunctionLike) and not errors.has_new_errors() else None
+
+
+def judge(site: Site, signatures: FunctionLike) -> Type | None:
+    """The type of the call, after reporting any error. None leaves the call to mypy."""
+    checker = site.reader.checker
+    with checker.msg.filter_errors() as errors:
+        given = [checker.expr_checker.accept(arg) for arg in site.args]
+    if errors.has_new_errors() or checker.current_node_deferred:
+        return None
+    # A tensor is checked as it is. In the context of a parameter, its sizes might be forgotten.
+    args = [TempNode(t) if as_tensor(t) else arg for arg, t in zip(site.args, given, strict=True)]
+    declared = _result(site, signatures, args) or _result(site, signatures, site.args)
+    call = _read(site, given)
+    found = Rehearsal()
+    if call is not None and (declared is None or _is_worth_rehearsing(declared)):
+        found = rehearse(call)
+        if any(isinstance(leaf, Operand) and leaf.variadic for leaf in leaves(call)):
+            found = Rehearsal(problem=found.problem)
+    if declared is None and found.ran and found.problem is None:
+        declared = _result_without_shapes(site, given)
+
+    if declared is None or found.certain:
+        if found.problem is None and len(signatures.items) == 1:
+            return None
+        checker.fail(found.problem or _no_signature(site, given), site.context, code=SHAPE)
+        site.reader.remember(site.context, None)
+        return _erased(signatures)
+    site.reader.remember(site.context, call if is_a(declared, MODULE) else found.shape)
+    shape = _reshaped(site, given, found.shape) if site.function.__name__ == "reshape" else found.shape
+    computed = with_shapes(declared, lambda old: _refined(site.reader, old, shape))
+    return _fitting(site, signatures, computed)
+
+
+def _erased(signatures: FunctionLike) -> Type:
+    """The type of a faulty call: a tensor that fits anywhere, so that one error is all it gives."""
+    return erase_type(signatures.items[0].ret_type)
+
+
+def _result(
+    site: Site, signatures: FunctionLike, args: Sequence[Expression], expected: Type | None = None
+) -> Type | None:
+    """The type that the signatures give the call, or None if they reject it."""
+    checker = site.reader.checker.expr_checker
+    kinds = [nodes.ARG_NAMED if keyword else nodes.ARG_POS for keyword in site.keywords]
+    checker.type_context.append(expected)
+    try:
+        with checker.msg.filter_errors() as errors, checker.chk.local_type_map:
+            result, _ = checker.check_call(signatures, [*args], kinds, site.context, site.keywords)
+    finally:
+        checker.type_context.pop()
+    return None if errors.has_new_errors() else result
+
+
+def _result_without_shapes(site: Site, given: Sequence[Type]) -> Type | None:
+    """The type of the call on tensors of unknown rank, which checks dtypes, devices and options."""
+    if site.receiver is not None and not as_tensor(site.receiver):
+        return None
+    checker = site.reader.checker
+    unknown = checker.named_generic_type("builtins.tuple", [checker.named_type("builtins.int")])
+    receiver = site.receiver and with_shapes(site.receiver, lambda shape: unknown)
+    args = []
+    for arg, typ in zip(site.args, given, strict=True):
+        erased = with_shapes(typ, lambda shape: unknown)
+        args.append(arg if erased == get_proper_type(typ) else TempNode(erased))
+    signatures = site.signatures(receiver)
+    return signatures and _result(site, signatures, args)
+
+
+def _is_worth_rehearsing(declared: Type) -> bool:
+    """Only one tensor or layer is: `unbind` and its kin take time with the size of an axis."""
+    proper = get_proper_type(declared)
+    if isinstance(proper, types.UnionType):  # The `Result` of a twin.
+        ok = get_proper_type(proper.items[0])
+        return isinstance(ok, types.Instance) and any(map(as_tensor, ok.args))
+    return bool(as_tensor(proper)) or is_a(proper, MODULE)
+
+
+def _read(site: Site, given: Sequence[Type]) -> Call | None:
+    everything = [*filter(None, [site.receiver]), *given]
+    try:
+        terms = list(map(site.reader.term, site.sources or site.args, everything))
+    except Unreadable:
+        return None
+    if site.name == "__getitem__":  # Which index is taken has no bearing on the shape.
+        parts = terms[1] if isinstance(terms[1], tuple) else (terms[1],)
+        terms[1] = tuple(0 if isinstance(part, Size) else part for part in parts)
+    if site.function is operator.call:  # A layer's weights may have been given any dtype.
+        terms = list(map(_in_single_precision, terms))
+    return as_call(site.function, terms, [None] * (site.receiver is not None) + [*site.keywords])
+
+
+def as_call(
+    function: Callable[..., Any], terms: Sequence[object], keywords: Sequence[str | None]
+) -> Call:
+    """A call whose arguments have those keywords, or None for a positional one."""
+    pairs = list(zip(keywords, terms, strict=True))
+    named = tuple((keyword, term) for keyword, term in pairs if keyword is not None)
+    return Call(function, tuple(term for keyword, term in pairs if keyword is None), named)
+
+
+def _in_single_precision(term: object) -> object:
+    if isinstance(term, Operand):
+        dtypes = (f32 if issubclass(dtype, Floating) else dtype for dtype in term.dtypes)
+        return dataclasses.replace(term, dtypes=tuple(dict.fromkeys(dtypes)))
+    return tuple(map(_in_single_precision, term)) if isinstance(term, tuple) else term
+
+
+def _reshaped(
+    site: Site, given: Sequence[Type], found: tuple[Size, ...] | None
+) -> tuple[Size, ...] | None:
+    """`reshape`'s target gives its rank and literal sizes, even if the operand's are unknown."""
+    target = get_proper_type(given[-1])
+    if not isinstance(target, types.TupleType) or types.find_unpack_in_list(target.items) is not None:
+        return found
+    sizes = []
+    for i, item in enumerate(target.items):
+        value = site.reader.size(item).value if is_unnamed(item) else None
+        computed = found[i].value if found else None
+        sizes.append(Size(int, computed if value in (None, -1) else value))
+    return tuple(sizes)
+
+
+def _refined(reader: Reader, declared: ProperType, found: tuple[Size, ...] | None) -> Type:
+    """The declared shape, with what the rehearsal adds: a rank, or the sizes of unnamed dims."""
+    if found is None:
+        return declared
+    if not isinstance(declared, types.TupleType):
+        fallback = reader.checker.named_generic_type("builtins.tuple", [_ANY])
+        return types.TupleType(list(map(reader.dim_type, found)), fallback)
+    if len(found) != len(declared.items):
+        return declared
+    items = [
+        reader.dim_type(Size(int, size.value)) if is_unnamed(dim) and size.value is not None else dim
+        for dim, size in zip(declared.items, found, strict=True)
+    ]
+    return declared.copy_modified(items=items)
+
+
+def _fitting(site: Site, signatures: FunctionLike, computed: Type) -> Type:
+    """`computed`, unless only the signatures' vaguer type suits the annotation that it meets."""
+    expected = site.reader.checker.expr_checker.type_context[-1]
+    if expected is None or is_subtype(computed, expected):
+        return computed
+    declared = _result(site, signatures, site.args, expected)
+    return declared if declared and is_subtype(declared, expected) else computed
+
+
+def _no_signature(site: Site, given: Sequence[Type]) -> str:
+    options = site.reader.checker.options
+    operands = [format_type_bare(site.receiver, options)] if site.receiver else []
+    for keyword, typ in zip(site.keywords, given, strict=True):
+        literal = getattr(get_proper_type(typ), "last_known_value", None)
+        text = literal.value_repr() if literal else format_type_bare(typ, options)
+        operands.append(f"{keyword}={text}" if keyword else text)
+    name = {operator.call: "forward", operator.rshift: ">>"}.get(site.function)
+    return f"{name or site.name.strip('_')}: no signature takes {', '.join(operands)}"
