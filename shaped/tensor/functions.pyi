@@ -4520,6 +4520,8 @@ def permute(x: Tensor[tuple[A0, A1, A2, A3, A4], E1, D], axes0: Literal[4, -1] |
 @overload
 def permute(x: Tensor[tuple[A0, A1, A2, A3, A4], E1, D], axes0: Literal[4, -1] | AxisOf[A4], axes1: Literal[3, -2] | AxisOf[A3], axes2: Literal[2, -3] | AxisOf[A2], axes3: Literal[1, -4] | AxisOf[A1], axes4: Literal[0, -5] | AxisOf[A0], /) -> Tensor[tuple[A4, A3, A2, A1, A0], E1, D]: ...
 @overload
+def permute(x: Tensor[tuple[A0, A1, A2, A3, A4, A5], E1, D], axes0: Literal[0, -6] | AxisOf[A0], axes1: Literal[1, -5] | AxisOf[A1], axes2: Literal[2, -4] | AxisOf[A2], axes3: Literal[3, -3] | AxisOf[A3], axes4: Literal[4, -2] | AxisOf[A4], axes5: Literal[5, -1] | AxisOf[A5], /) -> Tensor[tuple[A0, A1, A2, A3, A4, A5], E1, D]: ...
+@overload
 def try_permute(x: Tensor[tuple[int, ...], E1, D], /, *axes: int | type[int]) -> Result[Tensor[tuple[int, ...], E1, D]]:
     """`permute`, returning a device failure as an `Err`."""
 @overload
@@ -4828,6 +4830,8 @@ def try_permute(x: Tensor[tuple[A0, A1, A2, A3, A4], E1, D], axes0: Literal[4, -
 def try_permute(x: Tensor[tuple[A0, A1, A2, A3, A4], E1, D], axes0: Literal[4, -1] | AxisOf[A4], axes1: Literal[3, -2] | AxisOf[A3], axes2: Literal[2, -3] | AxisOf[A2], axes3: Literal[0, -5] | AxisOf[A0], axes4: Literal[1, -4] | AxisOf[A1], /) -> Result[Tensor[tuple[A4, A3, A2, A0, A1], E1, D]]: ...
 @overload
 def try_permute(x: Tensor[tuple[A0, A1, A2, A3, A4], E1, D], axes0: Literal[4, -1] | AxisOf[A4], axes1: Literal[3, -2] | AxisOf[A3], axes2: Literal[2, -3] | AxisOf[A2], axes3: Literal[1, -4] | AxisOf[A1], axes4: Literal[0, -5] | AxisOf[A0], /) -> Result[Tensor[tuple[A4, A3, A2, A1, A0], E1, D]]: ...
+@overload
+def try_permute(x: Tensor[tuple[A0, A1, A2, A3, A4, A5], E1, D], axes0: Literal[0, -6] | AxisOf[A0], axes1: Literal[1, -5] | AxisOf[A1], axes2: Literal[2, -4] | AxisOf[A2], axes3: Literal[3, -3] | AxisOf[A3], axes4: Literal[4, -2] | AxisOf[A4], axes5: Literal[5, -1] | AxisOf[A5], /) -> Result[Tensor[tuple[A0, A1, A2, A3, A4, A5], E1, D]]: ...
 @overload
 def transpose(x: Tensor[tuple[int, ...], E1, D], a: int | type[int], b: int | type[int], /) -> Tensor[tuple[int, ...], E1, D]:
     """`x` with two axes swapped."""

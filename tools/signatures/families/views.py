@@ -33,6 +33,8 @@ def _permute() -> Iterator[Case]:
         for order in itertools.permutations(range(rank)):
             axes = [axis_of(rank, i) for i in order]
             yield Case(T([A[i] for i in order]), x=T(A[:rank]), axes=axes)
+    # The other 719 are the plugin's. It is asked only if some overload takes the receiver.
+    yield Case(T(A), x=T(A), axes=[axis_of(MAX_RANK, i) for i in range(MAX_RANK)])
 
 
 def _transpose() -> Iterator[Case]:

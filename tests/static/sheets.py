@@ -1,0 +1,116 @@
+"""The sheets in programs/, and the programs that are made of them.
+
+A sheet follows `operands.txt`. Each of its lines is one of:
+
+    expression  # Type            It has that type, in a checker and at run time.
+    expression  # error: words    Checkers reject it, the plugin in those words, and it raises.
+    expression  # static: words   Checkers reject it, though it runs.
+    statement                     It is accepted.
+"""
+
+import ast
+from pathlib import Path
+from typing import NamedTuple
+
+from shaped import Tensor
+from shaped.nn import functions as nn_functions
+from shaped.tensor import functions
+from tools.signatures.families import activations
+
+FOLDER = Path(__file__).parent / "programs"
+OPERANDS = (FOLDER / "operands.txt").read_text()
+UNTYPED_OPERANDS = OPERANDS.replace("TypeAlias = f32", "TypeAlias = Any").replace(
+    "TypeAlias = Cpu", "TypeAlias = Any"
+)
+
+
+class Line(NamedTuple):
+    code: str
+    type: str | None = None
+    error: str | None = None
+    raises: bool = False
+
+    def __str__(self):
+        return f"assert_type({self.code}, {self.type})" if self.type else self.code
+
+
+def read(name):
+    if name == "activations":
+        return list(_activations())
+    lines = []
+    for text in (FOLDER / f"{name}.txt").read_text().splitlines():
+        code, _, note = text.partition("  # ")
+        kind, colon, words = note.partition(":")
+        if colon:
+            lines.append(Line(code, error=words.strip(), raises=kind == "error"))
+        elif code and not code.startswith("#"):
+            lines.append(Line(code, note or None))
+    return lines
+
+
+def _activations():
+    for op in activations.OPS:
+        arguments = {"prelu": "h_", "threshold": "0.5, 0.0"}.get(op.name, "")
+        yield Line(f"bh.{op.name}({arguments})", "Float[B, H]")
+        yield Line(f"mask.{op.name}({arguments})", error="", raises=True)
+
+
+def called(line):
+    """The name of the outermost function or method that a line calls."""
+    match ast.parse(line.code).body[0]:
+        case ast.Expr(ast.Call(ast.Attribute(attr=name))):
+            return name
+    return None
+
+
+def as_function(line):
+    """`x.sum(0)` as `shaped.sum(x, 0)`, if there is such a function."""
+    if called(line) not in functions.__all__ or not hasattr(Tensor, called(line)):
+        return None
+    call = ast.parse(line.code, mode="eval").body
+    if ast.unparse(call.func.value) == "shaped":
+        return None
+    call.args.insert(1 if call.func.attr == "where" else 0, call.func.value)
+    call.func.value = ast.Name("shaped")
+    return line._replace(code=ast.unparse(call))
+
+
+def as_twin(line):
+    """`x.sum(0)` as `x.try_sum(0)`, if there is such a twin."""
+    twin = f"try_{called(line)}"
+    if line.type is None or twin not in (*functions.__all__, *nn_functions.__all__):
+        return None
+    call = ast.parse(line.code, mode="eval").body
+    call.func.attr = twin
+    return Line(ast.unparse(call), f"Result[{line.type}]")
+
+
+def programs(*sheets):
+    """Each sheet's lines in their other spellings too, and again with dtype and device `Any`."""
+    found = {}
+    for sheet in sheets:
+        lines = read(sheet)
+        others = [other for line in lines for other in (as_function(line), as_twin(line)) if other]
+        found[sheet] = OPERANDS, lines + others
+        accepted = [line for line in lines + others if line.error is None]
+        untyped = [line for line in accepted if not (line.type or "").startswith("Result")]
+        found[f"{sheet}_untyped"] = UNTYPED_OPERANDS, untyped
+    return found
+
+
+def disagreements(programs, folder, check, *, words=False):
+    """The lines of which `check` does not say what their sheet does."""
+    expected = {}
+    for name, (operands, lines) in programs.items():
+        (folder / f"{name}.py").write_text(operands + "\n".join(map(str, lines)) + "\n")
+        expected |= {(name, i): line for i, line in enumerate(lines, operands.count("\n") + 1)}
+    report = check([folder / f"{name}.py" for name in programs])
+    wrong = []
+    for place in sorted(expected.keys() | report.keys()):
+        line, said = expected.get(place, Line("")), report.get(place, [])
+        agrees = bool(said) == (line.error is not None)
+        if words and line.error:
+            agrees = len(said) == 1 and line.error in said[0]
+        if not agrees:
+            wrong.append(f"{place[0]}: {line} -> {said}")
+    return wrong
