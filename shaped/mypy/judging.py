@@ -21,10 +21,11 @@ from mypy.errorcodes import ErrorCode
 from mypy.messages import format_type_bare
 from mypy.nodes import Expression, TempNode
 from mypy.subtypes import is_subtype
-from mypy.types import AnyType, FunctionLike, ProperType, Type, TypeOfAny, get_proper_type
+from mypy.types import AnyType, FunctionLike, ProperType, Type, TypeOfAny, get_proper_type, get_proper_types
 
+from shaped.dims import is_named
 from shaped.dtypes import Floating, f32
-from shaped.mypy.reading import MODULE, Reader, Unreadable, as_tensor, is_a, is_unnamed, with_shapes
+from shaped.mypy.reading import DIM, MODULE, Reader, Unreadable, as_tensor, is_a, is_unnamed, with_shapes
 from shaped.mypy.rehearsal import Rehearsal, rehearse
 from shaped.mypy.terms import Call, Operand, Size, leaves
 
@@ -200,10 +201,12 @@ def _refined(reader: Reader, declared: ProperType, found: tuple[Size, ...] | Non
         return types.TupleType(list(map(reader.dim_type, found)), fallback)
     if len(found) != len(declared.items):
         return declared
-    items = [
-        reader.dim_type(Size(int, size.value)) if is_unnamed(dim) and size.value is not None else dim
-        for dim, size in zip(declared.items, found, strict=True)
-    ]
+    items = list(declared.items)
+    for i, (dim, size) in enumerate(zip(get_proper_types(items), found, strict=True)):
+        if is_unnamed(dim) and size.value is not None:
+            items[i] = reader.dim_type(Size(int, size.value))
+        elif isinstance(dim, types.Instance) and dim.type.fullname == DIM and is_named(size.name):
+            items[i] = reader.dim_type(size)  # A type variable, which mypy widened to its bound.
     return declared.copy_modified(items=items)
 
 

@@ -20,7 +20,7 @@ from shaped.mypy.terms import Call, Fraction, Operand, Size, name_for
 
 TENSOR = "shaped.tensor.tensor.Tensor"
 MODULE = "shaped.nn.module.Module"
-_DIM = "shaped.dims.Dim"
+DIM = "shaped.dims.Dim"
 _COMPOUND = "shaped.dims.Compound"
 _SETTERS = "to", "astype", "freeze", "unfreeze"
 """The methods of a module that return it, with its shapes unchanged."""
@@ -102,7 +102,7 @@ class Reader:
             return self._operand(expression, tensor)
         if is_a(proper, MODULE):
             return self._layer(expression)
-        if is_a(proper, _DIM) or isinstance(proper, types.TypeVarType):
+        if is_a(proper, DIM) or isinstance(proper, types.TypeVarType):
             return self._dim(expression, proper)
         return self._value(proper)
 
@@ -136,7 +136,7 @@ class Reader:
     def _class(self, typ: ProperType) -> type:
         if is_a(typ, "shaped.dtypes.DType") and len(options := _dtypes(typ)) == 1:
             return options[0]
-        if is_a(typ, _DIM) or isinstance(typ, types.TypeVarType) or is_unnamed(typ):
+        if is_a(typ, DIM) or isinstance(typ, types.TypeVarType) or is_unnamed(typ):
             return self.size(typ).name
         raise Unreadable
 
@@ -149,7 +149,7 @@ class Reader:
             return Size(int, proper.value)
         if is_unnamed(proper) or isinstance(proper, types.AnyType):
             return Size(int)
-        if not (is_a(proper, _DIM) or isinstance(proper, types.TypeVarLikeType)):
+        if not (is_a(proper, DIM) or isinstance(proper, types.TypeVarLikeType)):
             raise Unreadable
         if is_a(proper, "shaped.dims.One"):
             size = Size(One, 1)

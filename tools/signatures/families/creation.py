@@ -10,8 +10,8 @@ def _filled(variable: str) -> Iterator[Case]:
     """One case for each rank, since one for them all is misread inside another call."""
     shapes = [(shape(L[:rank]),) * 2 for rank in range(MAX_RANK + 1)]
     for given, result in (*shapes, ("Sizes", "Sizes"), ("list[int]", UNKNOWN)):
-        yield Case(T(result, "f32"), shape=given, dtype=Default("type[f32]"))
         yield Case(T(result, variable), shape=given, dtype=f"type[{variable}]")
+        yield Case(T(result, "f32"), shape=given, dtype=Default("type[f32]"))
 
 
 def _tensor() -> Iterator[Case]:
@@ -22,8 +22,8 @@ def _tensor() -> Iterator[Case]:
 
 
 _RANGES = [
-    Case(T(["L0"], "i64"), size="L0", dtype=Default("type[i64]")),
     Case(T(["L0"], "N"), size="L0", dtype="type[N]"),
+    Case(T(["L0"], "i64"), size="L0", dtype=Default("type[i64]")),
 ]
 
 OPS = [

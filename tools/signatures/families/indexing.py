@@ -1,6 +1,7 @@
 """Taking parts of a tensor, by Python indices or by an index tensor."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -44,6 +45,10 @@ def _getitem() -> Iterator[Case]:
         index = shape([part.annotation for part in parts])
         if len(parts) == 1:
             index = parts[0].annotation
+        if _SLICE in parts and _INT not in parts and _NEW not in parts:
+            # Names stay. mypy would widen a dim that is a type variable, if it had to infer it.
+            named = [re.sub(r"Resized\[.*\]", "Resized[Dim]", dim) for dim in before]
+            yield Case(T("S"), x=Like(named), index=index)
         yield Case(T(after), x=(Like if _SLICE in parts else T)(before), index=index)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tools.signatures.model import Case, Default, Floating, Number, Op
-from tools.signatures.notation import AXES, MAX_RANK, A, Like, T, X
+from tools.signatures.notation import AXES, MAX_RANK, A, Like, T, X, subsets
 
 
 def _resized(dims: list[str]) -> list[str]:
@@ -40,7 +40,10 @@ def _attention() -> Iterator[Case]:
         lead, shared = A[:rank], [f"{dim} | One" for dim in A[:rank]]
         scores = [*shared, f"{queries} | One", f"{keys} | One"]
         masks = [Like(scores[start:], "E | bool_") for start in range(rank + 2)]
-        for k in [T([*lead, keys, features])] + [Like([*shared, keys, features])] * bool(rank):
+        # Spelled out, since with `Like` a checker would join the positions of `k` and `v`.
+        alike = [["One" if i in ones else A[i] for i in range(rank)] for ones in subsets(rank, 0)]
+        for batch in [*alike, *(lead[start:] for start in range(1, rank + 1))]:
+            k = T([*batch, keys, features])
             yield Case(
                 T([*lead, queries, values]),
                 q=T([*lead, queries, features]),

@@ -91,7 +91,7 @@ def _embeddings() -> Iterator[tuple[Dims, Dims]]:
         for kept in list(subsets(rank, least=0))[1:]:
             target = [A[i] if i in kept else X[i] for i in range(rank)]
             for one in ("One", "Literal[1]"):
-                yield [A[i] if i in kept else one for i in range(rank)], target
+                yield [A[i] if i in kept else one for i in range(rank)], ["*R", *target]
     for rank in range(1, MAX_RANK + 1):
         yield A[:rank], ["*R", *A[:rank]]
 
