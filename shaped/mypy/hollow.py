@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
@@ -37,9 +37,8 @@ HOLLOW: Device[Any] = Device(_HollowBackend())
 @contextlib.contextmanager
 def as_cpu() -> Iterator[None]:
     """A block in which `Cpu()` is the hollow device, so that layers make their weights there."""
-    real = cpu._shared
-    cpu._shared = lambda *settings: HOLLOW  # type: ignore[assignment]
+    token = cpu.stand_in.set(cast("cpu.Cpu", HOLLOW))
     try:
         yield
     finally:
-        cpu._shared = real
+        cpu.stand_in.reset(token)

@@ -13,7 +13,7 @@ from mypy.types import AnyType, CallableType, FunctionLike, Instance, Type, Type
 
 from shaped import nn
 from shaped.mypy.judging import Site, as_call, judge
-from shaped.mypy.reading import MODULE, TENSOR, Reader, Unreadable, is_a
+from shaped.mypy.reading import DEVICE, MODULE, TENSOR, Reader, Unreadable, is_a
 from shaped.nn import functions as nn_functions
 from shaped.tensor import functions
 from shaped.tensor.methods import DeviceMethods, TensorMethods
@@ -37,7 +37,7 @@ def _op(home: object, name: str) -> Callable[..., Any] | None:
 def _method(receiver: Type, name: str) -> Callable[..., Any] | None:
     if is_a(receiver, TENSOR):
         return _op(TensorMethods, name)
-    if is_a(receiver, "shaped.tensor.device.Device"):
+    if is_a(receiver, DEVICE):
         return _op(DeviceMethods, name)
     if is_a(receiver, MODULE) and name == "__rshift__":
         return operator.rshift

@@ -21,11 +21,29 @@ from mypy.errorcodes import ErrorCode
 from mypy.messages import format_type_bare
 from mypy.nodes import Expression, TempNode
 from mypy.subtypes import is_subtype
-from mypy.types import AnyType, FunctionLike, ProperType, Type, TypeOfAny, get_proper_type, get_proper_types
+from mypy.types import (
+    AnyType,
+    FunctionLike,
+    ProperType,
+    Type,
+    TypeOfAny,
+    get_proper_type,
+    get_proper_types,
+)
 
 from shaped.dims import is_named
 from shaped.dtypes import Floating, f32
-from shaped.mypy.reading import DIM, MODULE, Reader, Unreadable, as_tensor, is_a, is_unnamed, with_shapes
+from shaped.mypy.reading import (
+    DEVICE,
+    DIM,
+    MODULE,
+    Reader,
+    Unreadable,
+    as_tensor,
+    is_a,
+    is_unnamed,
+    with_shapes,
+)
 from shaped.mypy.rehearsal import Rehearsal, rehearse
 from shaped.mypy.terms import Call, Operand, Size, leaves
 
@@ -98,7 +116,11 @@ def judge(site: Site, signatures: FunctionLike) -> Type | None:
         site.reader.remember(site.context, None)
         return _erased(signatures)
     site.reader.remember(site.context, call if is_a(declared, MODULE) else found.shape)
-    shape = _reshaped(site, given, found.shape) if site.function.__name__ == "reshape" else found.shape
+    shape = found.shape
+    if site.function.__name__ == "reshape":
+        shape = _reshaped(site, given, shape)
+    elif site.receiver is not None and is_a(site.receiver, DEVICE):
+        shape = None  # A constructor's type is as its signature says, even for literal data.
     computed = with_shapes(declared, lambda old: _refined(site.reader, old, shape))
     return _fitting(site, signatures, computed)
 
@@ -182,7 +204,10 @@ def _reshaped(
 ) -> tuple[Size, ...] | None:
     """`reshape`'s target gives its rank and literal sizes, even if the operand's are unknown."""
     target = get_proper_type(given[-1])
-    if not isinstance(target, types.TupleType) or types.find_unpack_in_list(target.items) is not None:
+    if (
+        not isinstance(target, types.TupleType)
+        or types.find_unpack_in_list(target.items) is not None
+    ):
         return found
     sizes = []
     for i, item in enumerate(target.items):

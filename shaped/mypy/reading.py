@@ -20,6 +20,7 @@ from shaped.mypy.terms import Call, Fraction, Operand, Size, name_for
 
 TENSOR = "shaped.tensor.tensor.Tensor"
 MODULE = "shaped.nn.module.Module"
+DEVICE = "shaped.tensor.device.Device"
 DIM = "shaped.dims.Dim"
 _COMPOUND = "shaped.dims.Compound"
 _SETTERS = "to", "astype", "freeze", "unfreeze"
@@ -49,7 +50,9 @@ def with_shapes(typ: Type, change: Callable[[ProperType], Type]) -> Type:
     """`typ`, with `change` applied to the shape of each tensor in it."""
     proper = get_proper_type(typ)
     if tensor := as_tensor(proper):
-        return tensor.copy_modified(args=[change(get_proper_type(tensor.args[0])), *tensor.args[1:]])
+        return tensor.copy_modified(
+            args=[change(get_proper_type(tensor.args[0])), *tensor.args[1:]]
+        )
     if isinstance(proper, types.UnionType):
         return types.UnionType([with_shapes(item, change) for item in proper.items])
     if isinstance(proper, types.TupleType):
@@ -129,7 +132,7 @@ class Reader:
                 return Size(int)
             case Instance() if typ.type.fullname == "builtins.float":
                 return Fraction()
-            case Instance() if typ.type.has_base("shaped.tensor.device.Device"):
+            case Instance() if typ.type.has_base(DEVICE):
                 return HOLLOW
         raise Unreadable
 
@@ -155,7 +158,9 @@ class Reader:
             size = Size(One, 1)
         else:
             title = format_type_bare(proper, self.checker.options)
-            size = Size(name_for(str(proper), "*" * isinstance(proper, types.TypeVarTupleType) + title))
+            size = Size(
+                name_for(str(proper), "*" * isinstance(proper, types.TypeVarTupleType) + title)
+            )
         self._types[size.name] = proper
         return size
 
@@ -181,7 +186,9 @@ class Reader:
         match self._origin(expression):
             case nodes.CallExpr(callee=nodes.RefExpr(node=nodes.TypeInfo() as info), args=[given]):
                 value = constant_fold_expr(given, self.checker.tree.fullname)
-                if type(value) is int and info.get_containing_type_info("__new__") is self._info("Dim"):
+                if type(value) is int and info.get_containing_type_info("__new__") is self._info(
+                    "Dim"
+                ):
                     return dataclasses.replace(size, value=value)
         return size
 
@@ -203,7 +210,9 @@ class Reader:
     def _layer(self, expression: Expression | None) -> Call:
         origin = self._origin(expression)
         match origin:
-            case nodes.CallExpr(callee=nodes.MemberExpr(name=name, expr=module)) if name in _SETTERS:
+            case nodes.CallExpr(callee=nodes.MemberExpr(name=name, expr=module)) if (
+                name in _SETTERS
+            ):
                 return self._layer(module)
         made = self._made.get(origin)  # type: ignore[arg-type]
         if not isinstance(made, Call):

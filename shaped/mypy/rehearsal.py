@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from shaped.dims import Name, Shape, describe_dim
+from shaped.dims import Name, Shape, describe_dim, is_name
 from shaped.dtypes import Dtype
 from shaped.errors import DtypeError, ShapeError
 from shaped.mypy import hollow
@@ -112,12 +112,13 @@ def _axis_arguments(call: Call) -> list[object]:
 def _selected(call: Call) -> Iterator[Size]:
     """The axes whose sizes the op does sums with, so that no stand-in need be the one that fits."""
     axes = _axis_arguments(call)
+    sized = call.function.__name__ == "named" and not all(map(is_name, call.args[1:]))
     for x in leaves(call):
         if isinstance(x, Operand):
             names = [size.name for size in x.shape]
             for i, size in enumerate(x.shape):
                 by_name = size.name in axes and names.count(size.name) == 1
-                if by_name or i in axes or i - len(names) in axes or call.function.__name__ == "named":
+                if sized or by_name or i in axes or i - len(names) in axes:
                     yield size
 
 

@@ -3,12 +3,16 @@
 import functools
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import final
 
 from shaped.backends.llvm import LlvmBackend
 from shaped.backends.numpy import NumpyBackend
 from shaped.tensor.device import Device
 from shaped.tensor.spec import Place
+
+stand_in: ContextVar["Cpu | None"] = ContextVar("stand_in", default=None)
+"""What `Cpu()` gives instead, while the mypy plugin builds layers only to learn their shapes."""
 
 
 @final
@@ -26,6 +30,8 @@ class Cpu(Device["Cpu"]):
     def __new__(
         cls, *, native: bool = True, threads: int | None = None, memory_limit: int | None = None
     ) -> "Cpu":
+        if (device := stand_in.get()) is not None:
+            return device
         for name, value, least in (("threads", threads, 1), ("memory_limit", memory_limit, 0)):
             if value is not None and (not isinstance(value, int) or value < least):
                 raise ValueError(f"Cpu: {name} must be an int of at least {least}, not {value!r}")

@@ -24,6 +24,7 @@ from shaped.tensor import annotation, arrays, dlpack
 from shaped.tensor.device import Device
 from shaped.tensor.methods import TensorMethods
 from shaped.tensor.ops import activations, conversion, logic, reductions, slicing, views
+from shaped.tensor.patterns import Unranked
 from shaped.tensor.spec import Place
 from shaped.tensor.value import Value, new, results_are
 
@@ -48,7 +49,7 @@ class _Transposed:
     ) -> "Tensor[tuple[*R, B, A], E1, D1]": ...
     @overload
     def __get__(
-        self, x: "Tensor[tuple[int, ...], E1, D1]", owner: object, /
+        self, x: Unranked[E1, D1], owner: object, /
     ) -> "Tensor[tuple[int, ...], E1, D1]": ...
     def __get__(self, x: Value | None, owner: object = None, /) -> object:
         return self if x is None else views.mT(x)
@@ -86,6 +87,11 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
         """Where the elements are."""
         return self._spec.device  # type: ignore[return-value]
 
+    if TYPE_CHECKING:
+
+        def _may_have(self, shape: S, /) -> None:
+            """Lets `Unranked` ask whether every shape is an `S`."""
+
     mT = _Transposed()
     """This tensor with its last two axes swapped."""
 
@@ -105,7 +111,7 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
         return int(self._spec.shape[0])
 
     @overload
-    def __iter__(self: "Tensor[tuple[int, ...], DType, D]") -> "Iterator[Tensor[S, E, D]]": ...
+    def __iter__(self: Unranked[DType, D]) -> "Iterator[Tensor[S, E, D]]": ...
     @overload
     def __iter__(self: "Tensor[tuple[A, *R], DType, D]") -> "Iterator[Tensor[tuple[*R], E, D]]": ...
     def __iter__(self) -> Iterator[Value]:
@@ -144,7 +150,8 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
         return format(arrays.number("format", self), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
-        array = arrays.numpy(self)
+        with observing.unobserved():
+            array = arrays.numpy(self)
         if issubclass(self._spec.dtype, Floating) and array.itemsize < 4:
             array = array.astype(np.float32)
         history = self._history
@@ -171,6 +178,11 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.device._dlpack_device()
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """A read-only view of a GPU tensor's memory. Other tensors have no such attribute."""
+        return self.device._cuda_array_interface(self)
 
     def __dlpack__(
         self,

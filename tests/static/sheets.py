@@ -9,10 +9,11 @@ A sheet follows `operands.txt`. Each of its lines is one of:
 """
 
 import ast
+import inspect
 from pathlib import Path
 from typing import NamedTuple
 
-from shaped import Tensor
+from shaped import Tensor, nn
 from shaped.nn import functions as nn_functions
 from shaped.tensor import functions
 from tools.signatures.families import activations
@@ -50,9 +51,16 @@ def read(name):
 
 def _activations():
     for op in activations.OPS:
-        arguments = {"prelu": "h_", "threshold": "0.5, 0.0"}.get(op.name, "")
+        _, *rest = inspect.signature(op.function).parameters.values()
+        arguments = ", ".join("0.5" for p in rest if p.default is p.empty)
         yield Line(f"bh.{op.name}({arguments})", "Float[B, H]")
         yield Line(f"mask.{op.name}({arguments})", error="", raises=True)
+    layers = (FOLDER / "layers.txt").read_text()
+    for name, kind in vars(nn).items():
+        is_activation = isinstance(kind, type) and nn.Elementwise in kind.__mro__[1:]
+        if is_activation and f"nn.{name}(" not in layers and name != "Activation":
+            yield Line(f"nn.{name}()(bh)", "Float[B, H]")
+            yield Line(f"nn.{name}()(mask)", error="", raises=name != "Passthrough")
 
 
 def called(line):
@@ -85,17 +93,22 @@ def as_twin(line):
     return Line(ast.unparse(call), f"Result[{line.type}]")
 
 
-def programs(*sheets):
-    """Each sheet's lines in their other spellings too, and again with dtype and device `Any`."""
-    found = {}
-    for sheet in sheets:
-        lines = read(sheet)
-        others = [other for line in lines for other in (as_function(line), as_twin(line)) if other]
-        found[sheet] = OPERANDS, lines + others
-        accepted = [line for line in lines + others if line.error is None]
-        untyped = [line for line in accepted if not (line.type or "").startswith("Result")]
-        found[f"{sheet}_untyped"] = UNTYPED_OPERANDS, untyped
-    return found
+def typed(sheet, *, spellings=False):
+    """A sheet as it is. `spellings` adds its methods as functions, and one twin of each op."""
+    lines = read(sheet)
+    if spellings:
+        lines += filter(None, list(map(as_function, lines)))
+        twins = filter(None, map(as_twin, lines))
+        lines += {(called(x), x.code.startswith("shaped.")): x for x in twins}.values()
+    return {sheet: (OPERANDS, lines)}
+
+
+def untyped(sheet, *, spellings=False):
+    """A sheet's accepted lines with dtype and device `Any`, which can make overloads ambiguous."""
+    lines = [line for line in read(sheet) if line.error is None]
+    if spellings:
+        lines += filter(None, list(map(as_function, lines)))
+    return {f"{sheet}_untyped": (UNTYPED_OPERANDS, lines)}
 
 
 def disagreements(programs, folder, check, *, words=False):

@@ -28,6 +28,10 @@ class Default(str):
     """The type of a parameter that may be left out. Any other type makes it required."""
 
 
+OMITTED = "omitted"
+"""In place of a type: this overload does not have the parameter."""
+
+
 class Case:
     """One overload: the type of the result, and of some parameters by name.
 

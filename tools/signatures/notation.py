@@ -72,8 +72,8 @@ class At(NamedTuple):
 
 
 AXES = [
-    *(At(A[:i], A[i], ["*R"], i) for i in range(MAX_RANK)),
     *(At(["*R"], A[0], A[1 : i + 1], -1 - i) for i in range(MAX_RANK)),
+    *(At(A[:i], A[i], ["*R"], i) for i in range(MAX_RANK)),
 ]
 """Every axis of every rank, counted from either end, so that rank-generic code is covered too."""
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from inspect import Parameter
 from typing import NamedTuple
 
-from tools.signatures.model import DEVICE, FUNCTION, NN, Case, Default, Home, Op
+from tools.signatures.model import DEVICE, FUNCTION, NN, OMITTED, Case, Default, Home, Op
 from tools.signatures.notation import UNKNOWN
 
 _DTYPE_VARIABLES = {"DType": "E1", "Number": "N", "Floating": "F", "Integer": "I", "bool_": "bool_"}
@@ -101,7 +101,7 @@ def _overload(op: Op, signature: inspect.Signature, case: Case, home: Home) -> O
         # mypy ignores a variable's bound in `self`, so the family stands there itself.
         receiver = re.sub(r"\bE\b", family, str(parameters[0].annotation))
         parameters[0] = parameters[0].replace(name="self", annotation=_Text(receiver))
-    text = str(inspect.Signature(parameters))[1:-1]
+    text = str(inspect.Signature(parameters))[1:-1].replace(f"Tensor[{UNKNOWN}, ", "Unranked[")
     if re.search(r"\bValue\b", text):
         raise ValueError(f"a case of {op.path} leaves a tensor without its type: {text}")
     overload = Overload(text, case.result)
@@ -121,6 +121,8 @@ def _parameters(signature: inspect.Signature, case: Case) -> list[Parameter]:
                     for i, text in enumerate(given)
                 ]
                 parameters = [p.replace(kind=Parameter.POSITIONAL_ONLY) for p in parameters]
+            continue
+        if given == OMITTED:
             continue
         optional = given is None or isinstance(given, Default)
         default = _default(parameter.default) if optional else Parameter.empty

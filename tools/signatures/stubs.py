@@ -27,7 +27,7 @@ _IMPORTS = {
     "shaped.result": "Result",
     "shaped.tensor.device": "Device",
     "shaped.tensor.gradients": "Gradients",
-    "shaped.tensor.patterns": "AxisOf Like Resized",
+    "shaped.tensor.patterns": "AxisOf Like Resized Unranked",
     "shaped.tensor.spec": "Place",
     "shaped.tensor.tensor": "Tensor",
     "shaped.tensor.value": "Value",

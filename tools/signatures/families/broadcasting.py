@@ -70,10 +70,11 @@ def _clamp() -> Iterator[Case]:
 def _where() -> Iterator[Case]:
     """The result has the shape of `x` or `other`, or else of the condition."""
     for (shape, condition), (_, smaller) in zip(stretching(bool_), stretching(), strict=True):
-        rest = f"{T(shape)} | {smaller} | {T([])} | float"
-        condition = f"{T(shape, bool_)} | {condition}"  # noqa: PLW2901
-        yield Case(T(shape), condition=condition, x=T(shape), other=rest)
-        yield Case(T(shape), condition=condition, x=f"{smaller} | float", other=T(shape))
+        full, whole, any_size = T(shape), T(shape, bool_), f"{T(shape)} | {T([])} | float"
+        yield Case(full, condition=condition, x=full, other=any_size)
+        yield Case(full, condition=condition, x="float", other=full)
+        yield Case(full, condition=whole, x=full, other=smaller)
+        yield Case(full, condition=whole, x=smaller, other=full, only=FUNCTION)
     yield Case(T("S2"), condition=T("S2", bool_), x=T([]), other=f"{T([])} | float")
 
 
@@ -100,11 +101,6 @@ OPS = [
     Op("logic.isnan", _TEST, Floating),
     Op("logic.isfinite", _TEST, Floating),
     Op("logic.where", list(_where()), homes=FUNCTION),
-    Op(
-        "logic.where_method",
-        [c for c in _where() if "float" not in c.parameters["x"]],
-        homes=METHOD,
-        alias="where",
-    ),
+    Op("logic.where_method", list(_where()), homes=METHOD, alias="where"),
     Op("logic.masked_fill", _FILL),
 ]

@@ -22,8 +22,8 @@ _ROLL = [
     *(Case(x, x=x, shift=shape(["int"] * len(axes)), axis=shape(axes)) for x, axes in _SEVERAL),
 ]
 _ONE_HOT = [
-    Case(T(["*R", "L0"], "i64"), x=T(["*R"]), classes="L0", dtype=Default("type[i64]")),
     Case(T(["*R", "L0"], "E2"), x=T(["*R"]), classes="L0", dtype="type[E2]"),
+    Case(T(["*R", "L0"], "i64"), x=T(["*R"]), classes="L0", dtype=Default("type[i64]")),
 ]
 _TOPK = [
     Case(f"tuple[{T(top)}, {T(top, 'i64')}]", x=T(at.shape), k="L0", axis=at.axis_or_default(-1))

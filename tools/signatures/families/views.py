@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from tools.signatures.model import FUNCTION, Case, Default, Op
+from tools.signatures.model import FUNCTION, OMITTED, Case, Default, Op
 from tools.signatures.notation import (
     AXES,
     MAX_RANK,
@@ -38,16 +38,19 @@ def _permute() -> Iterator[Case]:
 
 
 def _transpose() -> Iterator[Case]:
+    last = ["Literal[-2] | AxisOf[A0]", "Literal[-1] | AxisOf[A1]"]
+    for a, b in itertools.permutations(last):
+        yield Case(T(["*R", "A1", "A0"]), x=T(["*R", "A0", "A1"]), a=a, b=b)
     for rank in range(2, MAX_RANK + 1):
         for i, j in itertools.permutations(range(rank), 2):
             swapped = [A[{i: j, j: i}.get(k, k)] for k in range(rank)]
             yield Case(T(swapped), x=T(A[:rank]), a=axis_of(rank, i), b=axis_of(rank, j))
-    last = ["Literal[-2] | AxisOf[A0]", "Literal[-1] | AxisOf[A1]"]
-    for a, b in itertools.permutations(last):
-        yield Case(T(["*R", "A1", "A0"]), x=T(["*R", "A0", "A1"]), a=a, b=b)
 
 
 def _merge() -> Iterator[Case]:
+    last_two = ["Literal[-2] | AxisOf[A0]", "Literal[-1] | AxisOf[A1]"]
+    for into, dim in ((Default("None"), "Prod[A0, A1]"), (NEW_NAME, "L0")):
+        yield Case(T(["*R", dim]), x=T(["*R", "A0", "A1"]), axes=last_two, into=into)
     for rank in range(2, MAX_RANK + 1):
         for start, last in itertools.combinations(range(rank), 2):
             axes = [axis_of(rank, i) for i in range(start, last + 1)]
@@ -57,21 +60,16 @@ def _merge() -> Iterator[Case]:
             for into, dim in ((Default("None"), product), (NEW_NAME, "L0")):
                 result = T([*A[:start], dim, *A[last + 1 : rank]])
                 yield Case(result, x=T(A[:rank]), axes=axes, into=into)
-    last_two = ["Literal[-2] | AxisOf[A0]", "Literal[-1] | AxisOf[A1]"]
-    for into, dim in ((Default("None"), "Prod[A0, A1]"), (NEW_NAME, "L0")):
-        yield Case(T(["*R", dim]), x=T(["*R", "A0", "A1"]), axes=last_two, into=into)
 
 
 def _split() -> Iterator[Case]:
-    for count in (2, 3, 4):
-        for at in AXES:
-            yield Case(
-                T(at.replaced(*L[:count])), x=T(at.shape), axis=at.axis, into=shape(L[:count])
-            )
+    for at in AXES:
+        for count in range(2, MAX_RANK + 3 - len(at.shape)):
+            result = T(at.replaced(*L[:count]))
+            yield Case(result, x=T(at.shape), axis=at.axis, into=shape(L[:count]))
 
 
 def _squeeze() -> Iterator[Case]:
-    """A name may have size 1. Of the literals, only 1 has."""
     for at in AXES:
         yield Case(T(at.replaced()), x=T(at.shape), axis=at.axis)
 
@@ -107,7 +105,7 @@ def _stack() -> Iterator[Case]:
     yield Case(T(UNKNOWN), tensors=f"Sequence[{T(UNKNOWN)}]")
     for at in AXES:
         tensors, axis = f"Sequence[{T(at.replaced())}]", f"Literal[{at.position}]"
-        for dim, new in ((NEW_NAME, "L0"), (Default("type[int]"), "int")):
+        for dim, new in ((NEW_NAME, "L0"), (OMITTED, "int")):
             position = Default(axis) if at.position == 0 else axis
             yield Case(T(at.replaced(new)), tensors=tensors, dim=dim, axis=position)
 

@@ -1,0 +1,11 @@
+"""The sheets of accepted and rejected programs, under pyright."""
+
+from tests.static import sheets
+from tools import checkers
+
+
+def test_pyright_agrees_with_the_sheets(tmp_path):
+    programs = sheets.untyped("generic")
+    for sheet in ("ops", "layers", "activations", "generic", "uncomputed"):
+        programs |= sheets.typed(sheet)
+    assert not sheets.disagreements(programs, tmp_path, checkers.pyright)
