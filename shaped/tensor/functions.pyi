@@ -3772,22 +3772,22 @@ def nans_to(x: Tensor[S, F, D], /, value: float) -> Tensor[S, F, D]:
 def try_nans_to(x: Tensor[S, F, D], /, value: float) -> Result[Tensor[S, F, D]]:
     """`nans_to`, returning a device failure as an `Err`."""
 @overload
-def one_hot(x: Unranked[I, D], /, classes: int, dtype: type[DType] = ...) -> Tensor[tuple[int, ...], i64, D]:
+def one_hot(x: Unranked[I, D], /, classes: int, dtype: type[DType] = ...) -> Tensor[tuple[int, ...], E2, D]:
     """A new last axis, `classes`, that is 1 at each index in `x` and 0 elsewhere.
 
     An index outside the axis is an error.
     """
 @overload
-def one_hot(x: Tensor[tuple[*R], I, D], /, classes: L0, dtype: type[i64] = ...) -> Tensor[tuple[*R, L0], i64, D]: ...
-@overload
 def one_hot(x: Tensor[tuple[*R], I, D], /, classes: L0, dtype: type[E2]) -> Tensor[tuple[*R, L0], E2, D]: ...
 @overload
-def try_one_hot(x: Unranked[I, D], /, classes: int, dtype: type[DType] = ...) -> Result[Tensor[tuple[int, ...], i64, D]]:
+def one_hot(x: Tensor[tuple[*R], I, D], /, classes: L0, dtype: type[i64] = ...) -> Tensor[tuple[*R, L0], i64, D]: ...
+@overload
+def try_one_hot(x: Unranked[I, D], /, classes: int, dtype: type[DType] = ...) -> Result[Tensor[tuple[int, ...], E2, D]]:
     """`one_hot`, returning a device failure as an `Err`."""
 @overload
-def try_one_hot(x: Tensor[tuple[*R], I, D], /, classes: L0, dtype: type[i64] = ...) -> Result[Tensor[tuple[*R, L0], i64, D]]: ...
-@overload
 def try_one_hot(x: Tensor[tuple[*R], I, D], /, classes: L0, dtype: type[E2]) -> Result[Tensor[tuple[*R, L0], E2, D]]: ...
+@overload
+def try_one_hot(x: Tensor[tuple[*R], I, D], /, classes: L0, dtype: type[i64] = ...) -> Result[Tensor[tuple[*R, L0], i64, D]]: ...
 @overload
 def topk(x: Unranked[N, D], /, k: int, axis: int | type[int] = -1, *, largest: bool = True) -> tuple[Tensor[tuple[int, ...], N, D], Tensor[tuple[int, ...], i64, D]]:
     """The `k` largest elements of an axis, in order, and their indices. It takes `k`'s name.

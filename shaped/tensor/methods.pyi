@@ -4628,22 +4628,22 @@ class TensorMethods(Value, Generic[S, E, D]):
     def try_nans_to(self: Tensor[S, Floating, D], /, value: float) -> Result[Tensor[S, E, D]]:
         """`nans_to`, returning a device failure as an `Err`."""
     @overload
-    def one_hot(self: Unranked[Integer, D], /, classes: int, dtype: type[DType] = ...) -> Tensor[S, i64, D]:
+    def one_hot(self: Unranked[Integer, D], /, classes: int, dtype: type[DType] = ...) -> Tensor[S, E2, D]:
         """A new last axis, `classes`, that is 1 at each index in `x` and 0 elsewhere.
 
         An index outside the axis is an error.
         """
     @overload
-    def one_hot(self: Tensor[tuple[*R], Integer, D], /, classes: L0, dtype: type[i64] = ...) -> Tensor[tuple[*R, L0], i64, D]: ...
-    @overload
     def one_hot(self: Tensor[tuple[*R], Integer, D], /, classes: L0, dtype: type[E2]) -> Tensor[tuple[*R, L0], E2, D]: ...
     @overload
-    def try_one_hot(self: Unranked[Integer, D], /, classes: int, dtype: type[DType] = ...) -> Result[Tensor[S, i64, D]]:
+    def one_hot(self: Tensor[tuple[*R], Integer, D], /, classes: L0, dtype: type[i64] = ...) -> Tensor[tuple[*R, L0], i64, D]: ...
+    @overload
+    def try_one_hot(self: Unranked[Integer, D], /, classes: int, dtype: type[DType] = ...) -> Result[Tensor[S, E2, D]]:
         """`one_hot`, returning a device failure as an `Err`."""
     @overload
-    def try_one_hot(self: Tensor[tuple[*R], Integer, D], /, classes: L0, dtype: type[i64] = ...) -> Result[Tensor[tuple[*R, L0], i64, D]]: ...
-    @overload
     def try_one_hot(self: Tensor[tuple[*R], Integer, D], /, classes: L0, dtype: type[E2]) -> Result[Tensor[tuple[*R, L0], E2, D]]: ...
+    @overload
+    def try_one_hot(self: Tensor[tuple[*R], Integer, D], /, classes: L0, dtype: type[i64] = ...) -> Result[Tensor[tuple[*R, L0], i64, D]]: ...
     @overload
     def topk(self: Unranked[Number, D], /, k: int, axis: int | type[int] = -1, *, largest: bool = True) -> tuple[Tensor[S, E, D], Tensor[S, i64, D]]:
         """The `k` largest elements of an axis, in order, and their indices. It takes `k`'s name.
