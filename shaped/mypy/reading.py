@@ -201,7 +201,7 @@ class Reader:
         made = self._made.get(self._origin(expression))  # type: ignore[arg-type]
         if isinstance(made, tuple) and len(made) == len(sizes):
             sizes = tuple(
-                known if known.name is size.name and size.name is not int else size
+                known if known.name is size.name is not int and size.value is None else size
                 for size, known in zip(sizes, made, strict=True)
             )
         variadic = any(isinstance(dim, types.UnpackType) for dim in shape.items)

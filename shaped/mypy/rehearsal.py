@@ -62,8 +62,7 @@ def rehearse(call: Call) -> Rehearsal:
     start = max([_LARGE, *numbers]) + 1
     probes = [(large(start), 0.5), (large(2 * start + len(names)), 0.25)]
     probes += [(dict.fromkeys(names, small), float(small)) for small in (1, 0)]
-    vague = any(isinstance(leaf, Size) and leaf.value is None for leaf in leaves(call))
-    vague |= Fraction() in leaves(call)
+    vague = any(leaf in unknown or leaf == Fraction() for leaf in leaves(call))  # In a setting.
     stages = [_Stage(call, *probe) for probe in probes[: None if unknown or vague else 1]]
 
     strict = [stage.run({}) for stage in stages[:2]]

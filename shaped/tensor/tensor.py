@@ -20,7 +20,7 @@ from shaped.autodiff.tape import Node
 from shaped.dims import Shape, describe
 from shaped.dtypes import DType, Dtype, Floating, Number
 from shaped.errors import ShapeError
-from shaped.tensor import annotation, arrays, dlpack
+from shaped.tensor import annotation, arrays, dlpack, observing
 from shaped.tensor.device import Device
 from shaped.tensor.methods import TensorMethods
 from shaped.tensor.ops import activations, conversion, logic, reductions, slicing, views

@@ -128,7 +128,11 @@ def test_inferred_shapes_are_true(mypy, tmp_path, program, plugin):
     report = mypy([tmp_path / "generated.py"], plugin=plugin)
     errors = {lines[line - 1]: said for (_, line), said in report.items() if line not in shapes}
     claims = {line: claimed_dims(report["generated", line][0]) for line in shapes}
-    claims = {line: dims for line, dims in claims.items() if dims and lines[line - 2] not in errors}
+    for line in shapes:  # After an error, a checker only guesses at the rest of that program.
+        program_name = lines[line - 2].partition("_")[0] + "_"
+        if any(text.startswith(program_name) and text in errors for text in lines[:line]):
+            claims[line] = None
+    claims = {line: dims for line, dims in claims.items() if dims}
     for line, dims in claims.items():
         true = len(dims) == len(shapes[line]) and all(map(is_true_of, shapes[line], dims))
         assert true, f"{lines[line - 2]} is {shapes[line]}, not {dims}"

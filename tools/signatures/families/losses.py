@@ -1,7 +1,7 @@
 """The losses."""
 
 from tools.signatures.model import NN, Case, Default, Floating, Integer, Op
-from tools.signatures.notation import UNKNOWN, T, loss_cases
+from tools.signatures.notation import UNKNOWN, T, loss_cases, stretching
 
 
 def _optional(tensor: str) -> str:
@@ -17,9 +17,14 @@ _LABELLED = [
     *loss_cases("S", logits=T(UNKNOWN), target=T("S", Integer), weight=_optional(T("Any"))),
 ]
 _PAIR = {"prediction": T("S"), "target": T("S")}
-_BINARY = loss_cases(
-    logits=T("S"), target=T("S"), weight=_optional(T("Any")), pos_weight=_optional(T("Any"))
-)
+_BINARY = [
+    case
+    for shape, smaller in stretching()
+    for weight in [_optional(f"{T(shape)} | {smaller}")]
+    for case in loss_cases(
+        shape, logits=T(shape), target=T(shape), weight=weight, pos_weight=weight
+    )
+]
 _KL = [
     *loss_cases(**_PAIR),
     Case(T([]), prediction=T("S"), target=T("S"), reduction="Literal['batchmean']"),
