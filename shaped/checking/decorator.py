@@ -132,7 +132,7 @@ class _Checks:
         self._keywords: dict[str, Visitor | None] = {}
         self._more: tuple[int, str, Visitor] | None = None
         self._more_keywords: Visitor | None = None
-        for at, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
+        for at, (name, parameter) in enumerate(scope.signature(function).parameters.items()):
             kind, visitor = parameter.kind, visitors.get(name)
             if kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 self._keywords[name] = visitor

@@ -2,10 +2,14 @@
 
 import inspect
 import re
+import sys
 import types
 import warnings
 from collections.abc import Callable
 from typing import Any, get_type_hints
+
+if sys.version_info >= (3, 14):
+    import annotationlib
 
 
 def local_names(function: Callable[..., Any]) -> dict[str, Any]:
@@ -34,11 +38,18 @@ def _is_type(value: object) -> bool:
     return not isinstance(value, types.FunctionType | property | classmethod | staticmethod)
 
 
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """The signature, whether or not all that its annotations name is defined yet."""
+    if sys.version_info >= (3, 14):
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
-    try:
-        return dict(getattr(function, "__annotations__", {}))
-    except NameError:  # From Python 3.14 they are evaluated on demand, and see their own scope.
-        return {}
+    whole = signature(function)
+    found = {name: parameter.annotation for name, parameter in whole.parameters.items()}
+    found["return"] = whole.return_annotation
+    return {name: hint for name, hint in found.items() if hint is not whole.empty}
 
 
 def hints(function: Callable[..., Any], names: dict[str, Any]) -> dict[str, Any]:
@@ -51,5 +62,5 @@ def hints(function: Callable[..., Any], names: dict[str, Any]) -> dict[str, Any]
             found |= get_type_hints(holder, getattr(function, "__globals__", {}), names, True)
         except NameError as error:
             problem = f"the annotation of {name} is not checked, since {error}"
-            warnings.warn(f"{function.__qualname__}: {problem}", RuntimeWarning, stacklevel=4)
+            warnings.warn(f"{function.__qualname__}: {problem}", RuntimeWarning, stacklevel=5)
     return found

@@ -60,7 +60,7 @@ class Visitors:
 
     def __init__(self, judge: Judge) -> None:
         self._judge = judge
-        self._open: list[object] = []
+        self._open: list[tuple[object, list[Visitor]]] = []
         self.met_jaxtyping = False
         """Whether the visitors must run inside a jaxtyping context."""
 
@@ -74,13 +74,15 @@ class Visitors:
 
     def _of_tensors(self, hint: Any) -> Visitor | None:
         """None if `hint` mentions no tensor where one could be found."""
-        if any(hint is outer for outer in self._open):  # A recursive alias.
-            return None
-        self._open.append(hint)
-        try:
-            return self._by_form(resolved(hint))
-        finally:
-            self._open.pop()
+        for outer, made in self._open:
+            if hint == outer:  # A recursive type, whose visitor is still being made.
+                return lambda value, path, found: made[0](value, path, found)
+        made = []
+        self._open.append((hint, made))
+        visitor = self._by_form(resolved(hint))
+        self._open.pop()
+        made += [visitor] if visitor else []
+        return visitor
 
     def _by_form(self, hint: Any) -> Visitor | None:
         origin, args = get_origin(hint), get_args(hint)

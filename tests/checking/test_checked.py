@@ -190,6 +190,11 @@ class Pair(NamedTuple):
     rows: Rows
 
 
+class Tree(NamedTuple):
+    rows: Rows
+    branches: "list[Tree]"
+
+
 class Record(TypedDict):
     rows: Rows
     note: NotRequired[str]
@@ -211,6 +216,7 @@ class Record(TypedDict):
             "b[7][1][1]",
         ),
         (Pair, lambda x: Pair(1, x), "b.rows"),
+        (Tree, lambda x: Tree(GOOD, [Tree(x, [])]), "b.branches[0].rows"),
         (Record, lambda x: {"rows": x}, "b['rows']"),
         (Annotated[Rows, "a note"], lambda x: x, "b"),
         (TypeAliasType("Many", list[Rows]), lambda x: [x], "b[0]"),
