@@ -26,7 +26,7 @@ from shaped.ir.primitives import SCRATCH, Map, Matmul, MatmulThen, Primitive, Pr
 
 _FINISHED_BYTES = 1 << 18
 """A map over a larger result streams its own operands faster in one pass of its own."""
-_TASKS_PER_THREAD = 2
+_TASKS_PER_THREAD = 3
 _SHARED_ROWS = 384
 """How many rows repay packing a block of B once more, for another thread to take."""
 

@@ -2,7 +2,7 @@
 
 from shaped.backends.llvm import compiler, vectors
 from shaped.backends.llvm.builder import I64, POINTER, VOID, Function, Type, Value
-from shaped.backends.llvm.strips import Matrix, lanes_of
+from shaped.backends.llvm.strips import Matrix, lanes_of, room
 from shaped.backends.llvm.vectors import Access, computed_as
 from shaped.caching import memoized
 from shaped.dtypes import Dtype
@@ -52,29 +52,35 @@ def _compile_by_rows(dtype: Dtype, access: Access) -> int:
 
 @memoized()
 def _compile_transposing(dtype: Dtype) -> int:
-    """Square by square. Columns past the last repeat it, and rows past the last are skipped."""
+    """Square by square. A partial one goes by way of the stack, so that the code stays short."""
     f = _Copier(dtype)
-    with f.loop(0, f.columns, f.lanes) as j:
-        starts = [f.source.at(0, f.smaller(j + i, f.columns - 1)).start for i in range(f.lanes)]
-        with f.loop(0, f.rows, f.lanes) as i:
+    spare = room(f, dtype, f.lanes, f.lanes * f.size)
 
-            def move(whole: bool) -> None:
-                rows, columns = (
-                    None if whole else vectors.first_lanes(f, left, f.lanes)
-                    for left in (f.rows - i, f.columns - j)
-                )
-                places = [start + i * f.size for start in starts]
-                for place in places if whole else ():
-                    f.prefetch(place + f.source.column_step * f.lanes, level=2)
-                square = [vectors.read(f, f.kind, x, Access.ADJACENT, x, rows) for x in places]
-                turned = _transposed(f, square)
-                # Last first, so that the real last row overwrites those that stand in for it.
-                for n in range(f.lanes) if whole else reversed(range(f.lanes)):
-                    place = f.target.at(i + n if whole else f.smaller(i + n, f.rows - 1), j).start
-                    vectors.write(f, turned[n], place, Access.ADJACENT, place, columns)
+    def move(target: Matrix, source: Matrix, rows: Value, columns: Value) -> None:
+        mask = vectors.first_lanes(f, columns, f.lanes)
+        with f.loop(0, rows) as n:
+            place = source.at(n, 0).start
+            row = vectors.read(f, f.kind, place, Access.ADJACENT, place, mask)
+            vectors.write(f, row, target.at(n, 0).start, Access.ADJACENT, place, mask)
 
-            fits = (i + f.lanes <= f.rows) & (j + f.lanes <= f.columns)
-            f.either(fits, lambda: move(True), lambda: move(False))
+    with f.loop(0, f.columns, f.lanes) as j, f.loop(0, f.rows, f.lanes) as i:
+        rows, columns = f.smaller(f.rows - i, f.lanes), f.smaller(f.columns - j, f.lanes)
+        source, target = f.source.at(i, j).mT, f.target.at(i, j)
+        partial = rows + columns < 2 * f.lanes
+        with f.when(partial):
+            move(spare, source, columns, rows)
+        place, step = source.otherwise(partial, spare)[:2]
+        square, ahead = [], step * f.lanes
+        for _ in range(f.lanes):
+            square.append(f.load(f.kind, place))
+            f.prefetch(place + ahead, level=2)
+            place += step
+        place, step = target.otherwise(partial, spare)[:2]
+        for row in _transposed(f, square):
+            f.store(row, place)
+            place += step
+        with f.when(partial):
+            move(target, spare, rows, columns)
     return compiler.load(f)
 
 
