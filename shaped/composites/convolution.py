@@ -4,19 +4,23 @@ A convolution ties three arrays: an image (batch, channels, height, width), a we
 channels / groups, rows, columns) and features (batch, filters, height, width). Each primitive
 computes one of them from the other two, so the gradients of each are the other two primitives.
 
-By default the windows are unfolded into the columns of a matrix, a tile at a time.
+By default the windows are unfolded into the columns of a matrix, a tile at a time. A
+depthwise convolution has no matrices worth the name, and is a fold over the windows instead.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shaped.composites.assembly import Assembler, Box, Multiplying, View, tiles, total
 from shaped.dtypes import Dtype
 from shaped.ir.layout import Layout
 from shaped.ir.primitives import Program, Ref
-from shaped.shapes.sliding import Slides
+from shaped.ir.scalar import Operand, Scalar, fold_sum
+from shaped.shapes.sliding import Patch, Slides
+
+_FEATURES = (0, 1, 2, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,37 @@ class Convolving(Multiplying):
     def depth(self) -> int:
         """How many elements of the image one feature reads."""
         return math.prod(self.weight.sizes[1:])
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether each of several channels has a few filters of its own."""
+        filters, channels, *_ = self.weight.sizes
+        return channels == 1 < self.groups and 0 < filters <= 4 * self.groups
+
+    def _batches(self) -> list[range]:
+        batch, each = self.image.sizes[0], math.prod(self.image.sizes[1:]) * self.wide.itemsize
+        return [images for (images,) in tiles((batch,), each, self.tile_bytes)]
+
+    def _by_channel(self, array: View, places: tuple[int, ...]) -> View:
+        """A depthwise weight, bias or features, in (batch, channel, filter, *windows, *taps).
+
+        `places` are those of its axes, in which the filters count as two.
+        """
+        at, sizes = places.index(1), array.sizes
+        split = array.reshaped(*sizes[:at], self.groups, sizes[at] // self.groups, *sizes[at + 1 :])
+        return split.spread(places, 7)
+
+    def _depthwise_weight(self, weight: View) -> View:
+        return self._by_channel(weight.permuted(0, 2, 3), (1, 2, 5, 6))
+
+    def _depthwise_windows(self, code: Assembler, image: View) -> View:
+        counts, origins = self.features.sizes[2:], [x.before for x in self.slides]
+        placed = [
+            range(start, start + n) for start, n in zip(origins, image.sizes[2:], strict=True)
+        ]
+        return _windows_on_zeros(code, image, placed, self.slides, counts).spread(
+            (0, 1, 3, 4, 5, 6), 7
+        )
 
     def _tiles(self) -> Iterator[Box]:
         """Parts of the features' batch, height and width."""
@@ -101,12 +136,24 @@ class Convolution(Convolving):
 
     def decompose(self) -> Program:
         code, (image, weight, bias, features) = Assembler("convolution", self), self.views()
+        if self.is_depthwise:
+            return self._depthwise()
         filters = self._filters(code.converted(weight, self.factor_type, dense=True))
         for box in self._tiles():
             with code.scope():
                 rows, matrices = self._rows(code, box, self.wide)
                 code.matmul(filters, self._unfolded(code, image, box), matrices)
                 code.map(total, [rows, *bias], features.part(box[0], None, *box[1:]))
+        return code.program()
+
+    def _depthwise(self) -> Program:
+        code, (image, weight, bias, features) = Assembler("convolution", self), self.views()
+        others = [self._depthwise_weight(weight), *(self._by_channel(x, _FEATURES) for x in bias)]
+        for images in self._batches():
+            with code.scope():
+                windows = self._depthwise_windows(code, image.part(images))
+                out = self._by_channel(features.part(images), _FEATURES)
+                code.map(_dot, [windows, *others], out, folded=(5, 6))
         return code.program()
 
 
@@ -122,6 +169,8 @@ class TransposedConvolution(Convolving):
 
     def decompose(self) -> Program:
         code, (features, weight, bias, out) = Assembler("conv_transpose", self), self.views()
+        if self.is_depthwise:
+            return self._depthwise()
         filters = self._filters(code.converted(weight, self.factor_type, dense=True))
         with code.writing(out, self.wide) as image:
             code.map(total, bias, image)
@@ -131,6 +180,30 @@ class TransposedConvolution(Convolving):
                     code.matmul(filters.mT, self._gathered(code, features, box), matrices)
                     for windows, place in self._pairs(image, columns, box, disjoint=True):
                         code.add(place, windows)
+        return code.program()
+
+    def _depthwise(self) -> Program:
+        """The features are spaced out by the stride, and the kernel is turned around."""
+        code, (features, weight, bias, image) = Assembler("conv_transpose", self), self.views()
+        turned = weight.part(None, None, *(range(x.kernel - 1, -1, -1) for x in self.slides))
+        others = [self._depthwise_weight(turned), *(x.spread((0, 1, 3, 4), 7) for x in bias)]
+        placed = [
+            range(x.at(0, x.kernel - 1), x.at(count, x.kernel - 1), x.stride)
+            for x, count in zip(self.slides, features.sizes[2:], strict=True)
+        ]
+        steady = tuple(x._replace(stride=1) for x in self.slides)
+        for images in self._batches():
+            with code.scope():
+                windows = _windows_on_zeros(
+                    code, features.part(images), placed, steady, image.sizes[2:]
+                )
+                out = image.part(images).spread((0, 1, 3, 4), 7)
+                code.map(
+                    _dot,
+                    [self._by_channel(windows, tuple(range(7))), *others],
+                    out,
+                    folded=(2, 5, 6),
+                )
         return code.program()
 
 
@@ -148,7 +221,9 @@ class WeightGradient(Convolving):
             filters = self._filters(weight)
             if not self.features.sizes[0]:
                 code.fill(filters)
-            for index, box in enumerate(self._tiles()):
+            if self.is_depthwise:
+                self._depthwise(code, image, features, self._depthwise_weight(weight))
+            for index, box in enumerate(() if self.is_depthwise else self._tiles()):
                 with code.scope():
                     share = code.scratch(self.wide, filters.sizes) if index else filters
                     columns = self._unfolded(code, image, box)
@@ -156,6 +231,43 @@ class WeightGradient(Convolving):
                     if index:
                         code.add(share, filters)
         return code.program()
+
+    def _depthwise(self, code: Assembler, image: View, features: View, weight: View) -> None:
+        for images in self._batches():
+            with code.scope():
+                share = code.scratch(self.wide, weight.sizes) if images.start else weight
+                windows = self._depthwise_windows(code, image.part(images))
+                given = self._by_channel(features.part(images), _FEATURES)
+                code.map(_dot, [windows, given], share, folded=(0, 3, 4))
+                if images.start:
+                    code.add(share, weight)
+
+
+def _dot(a: Scalar, b: Scalar, *bias: Scalar) -> Operand:
+    return total(fold_sum(a * b), *bias)
+
+
+def _windows_on_zeros(
+    code: Assembler, image: View, placed: Sequence[range], slides: Slides, counts: Sequence[int]
+) -> View:
+    """(batch, channels, *windows, *taps), over zeros among which the image is `placed`.
+
+    The first window starts at place 0, whatever the slides' padding.
+    """
+    shifts = [max(-x.start, 0) for x in placed]
+    bare = tuple(
+        x._replace(before=-shift, after=0) for x, shift in zip(slides, shifts, strict=True)
+    )
+    placed = [range(x.start + n, x.stop + n, x.step) for x, n in zip(placed, shifts, strict=True)]
+    sizes = [max(x.extent(n), at[-1] + 1) for x, n, at in zip(bare, counts, placed, strict=True)]
+    field = image
+    if tuple(sizes) != image.sizes[2:]:
+        field = code.scratch(image.layout.dtype, (*image.sizes[:2], *sizes))
+        code.fill(field)
+        code.copy(image, field.part(None, None, *placed))
+    return field.windows(
+        bare, [Patch(range(n), range(x.kernel)) for x, n in zip(bare, counts, strict=True)]
+    )
 
 
 def _forward_views(

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from shaped import Cpu, bf16, f32, f64
-from shaped.backends.llvm import convolution
+from shaped.backends.llvm import convolution, winograd
+from shaped.composites import assembly
 
 
 def by_taps(x, weight, upstream, stride, padding, dilation, groups):
@@ -84,13 +85,37 @@ def test_random_settings(seed):
         ((9, 2, 30, 30), (4, 2, 3, 3), {"padding": (1, 1)}),
         ((1, 2, 20, 20), (3, 2, 17, 17), {}),
         ((1, 3, 70, 1), (5, 3, 3, 1), {"stride": (1, 9)}),
-        ((3, 6, 9, 21), (6, 1, 3, 3), {"groups": 6, "padding": (1, 1)}),
-        ((3, 6, 9, 21), (12, 1, 3, 2), {"groups": 6, "stride": (2, 2), "dilation": (1, 2)}),
     ],
-    ids=["deep", "many shares", "more taps than a panel", "one column", "depthwise", "multiplier"],
+    ids=["deep", "many shares", "more taps than a panel", "one column"],
 )
 def test_limits_of_the_blocks(image, weight, settings):
     check(Cpu(threads=2), image, weight, **settings)
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "padding", "more"),
+    [
+        ((2, 32, 16, 16), 32, (1, 1), {}),
+        ((1, 37, 23, 35), 101, (0, 3), {"channels_last": True}),
+        ((15, 70, 7, 5), 33, (2, 1), {"dtype": f64}),
+    ],
+)
+def test_winograd(monkeypatch, image, filters, padding, more):
+    launched, launch = [], winograd.launch
+    monkeypatch.setattr(winograd, "launch", lambda work: launched.append(work) or launch(work))
+    check(Cpu(threads=3), image, (filters, image[1], 3, 3), padding=padding, **more)
+    assert len(launched) == 2  # The result, and the image's gradient.
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_depthwise(dev, monkeypatch, seed):
+    monkeypatch.setattr(assembly, "TILE_BYTES", 1 if seed % 2 else 1 << 20)
+    rng = random.Random(seed)
+    kernel, stride, padding, dilation = (
+        (rng.randint(*x), rng.randint(*x)) for x in [(1, 4), (1, 3), (0, 4), (1, 2)]
+    )
+    weight = (3 * rng.randint(1, 2), 1, *kernel)
+    check(dev, (2, 3, 9, 20), weight, stride=stride, padding=padding, dilation=dilation, groups=3)
 
 
 @pytest.mark.parametrize("dtype", [f32, bf16])

@@ -12,6 +12,7 @@ from shaped.backends.llvm import (
     long_folds,
     map_plan,
     matmul,
+    winograd,
     workers,
 )
 from shaped.backends.llvm.frames import CHUNK, TASKS, Launch
@@ -54,7 +55,7 @@ class LlvmBackend(HostBackend):
             case MatmulThen():
                 return matmul.lower_finished(primitive)
             case Convolving():
-                return convolution.lower(primitive)
+                return convolution.lower(primitive, self.threads)
             case Attending():
                 return attention.lower(primitive, self.threads)
         return super().lower(primitive)
@@ -72,6 +73,8 @@ class LlvmBackend(HostBackend):
                 return convolution.launch(primitive, self.threads)
             case attention.Fused():
                 return attention.launch(primitive)
+            case winograd.Winograd():
+                return winograd.launch(primitive)
             case Gather():
                 return indexing.gather(primitive)
             case Scatter():

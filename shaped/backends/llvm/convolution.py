@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from shaped.backends.llvm import convolution_kernels as kernels
+from shaped.backends.llvm import winograd
 from shaped.backends.llvm.convolution_kernels import Deposit, WeightShares
 from shaped.backends.llvm.frames import Launch
 from shaped.backends.llvm.strips import lanes_of
@@ -22,11 +23,15 @@ _STAGED_BYTES = 8 << 20
 """How much is staged at once, so that it is still in cache when it is used."""
 
 
-def lower(work: Convolving) -> Program | None:
+def lower(work: Convolving, threads: int) -> Program | None:
     """What to run in place of `work`, or None if a kernel takes it as it is."""
     if not _suits_kernels(work):
         return work.decompose()
     match work:
+        case Convolution() if winograd.suits(work, work.features):
+            return _by_winograd(work, threads)
+        case TransposedConvolution() if winograd.suits(work, work.image):
+            return _by_winograd(work, threads)
         case Convolution():
             return _forward(work)
         case TransposedConvolution():
@@ -51,7 +56,7 @@ def _suits_kernels(work: Convolving) -> bool:
     axes = zip(work.slides, work.image.sizes[2:], strict=True)
     extent = max(size + x.before + x.after + 64 * x.stride for x, size in axes)
     small = math.prod(work.weight.sizes[2:]) <= kernels.MAX_DEPTH and extent < _MAX_EXTENT
-    return small and all(x.elements for x in work.layouts)
+    return small and not work.is_depthwise and all(x.elements for x in work.layouts)
 
 
 def _fills_vectors(work: Convolving) -> bool:
@@ -85,6 +90,18 @@ def _gathered(code: Assembler, work: Convolving, features: View) -> View:
     if staged is not features:
         code.copy(features, staged)
     return staged
+
+
+def _by_winograd(work: Convolution | TransposedConvolution, threads: int) -> Program:
+    """At stride 1, the transpose is a convolution with the kernel turned around."""
+    code, (source, weight, bias, out) = Assembler("convolution", work), work.views()
+    above, left = (slide.before for slide in work.slides)
+    if isinstance(work, TransposedConvolution):
+        weight = weight.permuted(1, 0, 2, 3).part(None, None, *[range(2, -1, -1)] * 2)
+        above, left = 2 - above, 2 - left
+    bias = [x.permuted(1) for x in bias]
+    winograd.convolve(code, source, weight, bias, out, (above, left), threads)
+    return code.program()
 
 
 def _forward(work: Convolution) -> Program | None:

@@ -59,8 +59,9 @@ class _Geometry:
         work, steps = self.work, (x * self.dtype.itemsize for x in self.strides[:2])
         sizes = self.matrices, work.groups, self.filters, self.channels, self.block, self.parts
         cycles = work.features.elements * (work.depth + 16) / lanes_of(self.dtype)
-        code = _compile(kernel, self.dtype, Spacing.of(work), *more)
-        return Launch(code, tasks, cycles, [*unfolding.words(work), *steps, *sizes, *words])
+        walk = unfolding.Walk(work.image, work.slides, work.features.sizes[2:])
+        code = _compile(kernel, self.dtype, walk.spacing, *more)
+        return Launch(code, tasks, cycles, [*walk.words(), *steps, *sizes, *words])
 
 
 @memoized()

@@ -5,7 +5,7 @@ the image's lanes. Windows that lie evenly in memory move together, even across 
 """
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,8 +14,9 @@ from shaped.backends.llvm.builder import I1, Type, Value, Variable
 from shaped.backends.llvm.frames import KernelFunction
 from shaped.backends.llvm.strips import Matrix, lanes_of
 from shaped.backends.llvm.vectors import Access, computed_as
-from shaped.composites.convolution import Convolving
 from shaped.dtypes import Dtype
+from shaped.ir.layout import Layout
+from shaped.shapes.sliding import Slides
 
 
 class Spacing(enum.Enum):
@@ -25,21 +26,28 @@ class Spacing(enum.Enum):
     ALTERNATE = enum.auto()
     OTHER = enum.auto()
 
-    @staticmethod
-    def of(work: Convolving) -> "Spacing":
-        """The spacing of a convolution's windows. A row of one window has any."""
-        step = work.slides[1].stride * work.image.strides[3] if work.features.sizes[3] > 1 else 1
+
+class Walk(NamedTuple):
+    """An image, and the windows on it."""
+
+    image: Layout
+    slides: Slides
+    counts: Sequence[int]
+
+    @property
+    def spacing(self) -> Spacing:
+        """That of the windows. A row of one window has any."""
+        step = self.slides[1].stride * self.image.strides[3] if self.counts[1] > 1 else 1
         return {1: Spacing.ADJACENT, 2: Spacing.ALTERNATE}.get(step, Spacing.OTHER)
 
-
-def words(work: Convolving) -> list[int]:
-    """What an `Unfolder` reads from the frame."""
-    batch, channel, *steps = (x * work.image.dtype.itemsize for x in work.image.strides)
-    found = [batch, channel]
-    axes = zip(work.slides, work.image.sizes[2:], work.features.sizes[2:], steps, strict=True)
-    for slide, size, count, step in axes:
-        found += [slide.kernel, slide.stride, slide.dilation, slide.before, size, count, step]
-    return found
+    def words(self) -> list[int]:
+        """What an `Unfolder` reads from the frame."""
+        batch, channel, *steps = (x * self.image.dtype.itemsize for x in self.image.strides)
+        found = [batch, channel]
+        axes = zip(self.slides, self.image.sizes[2:], self.counts, steps, strict=True)
+        for slide, size, count, step in axes:
+            found += [slide.kernel, slide.stride, slide.dilation, slide.before, size, count, step]
+        return found
 
 
 class _Axis(NamedTuple):
@@ -110,17 +118,19 @@ class Unfolder:
                 lambda: self._each_row(panel, windows, segment, merge),
             )
 
-    def fold(self, panel: Matrix, windows: Windows) -> None:
-        """Add the panel's columns to the image."""
+    def fold(self, panel: Matrix, windows: Windows, *, add: bool = True) -> None:
+        """Add the panel's columns to the image, or else store them there."""
         f = self.f
 
-        def add(pixels: Value, place: Value, mask: Value | None, wide: Value | None) -> None:
+        def move(pixels: Value, place: Value, mask: Value | None, wide: Value | None) -> None:
             value = self._widened(f.load(self.kind, place))
-            held = vectors.read(f, value.type, pixels, self.access, self.offsets, wide)
-            vectors.write(f, f.binary("fadd", held, value), pixels, self.access, self.offsets, wide)
+            if add:
+                held = vectors.read(f, value.type, pixels, self.access, self.offsets, wide)
+                value = f.binary("fadd", held, value)
+            vectors.write(f, value, pixels, self.access, self.offsets, wide)
 
         with self._segments(windows) as segment:
-            self._each_row(panel, windows, segment, add)
+            self._each_row(panel, windows, segment, move)
 
     @contextmanager
     def _segments(self, windows: Windows) -> Iterator[_Segment]:
@@ -190,10 +200,7 @@ class Unfolder:
 
     def _widened(self, x: Value) -> Value:
         """The lanes as they lie in the image: alternate ones have zeros between them."""
-        if self.spacing is not Spacing.ALTERNATE:
-            return x
-        order = [lane for i in range(self.lanes) for lane in (i, self.lanes)]
-        return self.f.shuffle(x, self.f.constant(0, x.type), order)
+        return vectors.spaced(x) if self.spacing is Spacing.ALTERNATE else x
 
     def _read(self, pixels: Value, mask: Value | None) -> Value:
         kind = Type(self.kind.element, mask.type.lanes) if mask else self.kind
