@@ -7,8 +7,9 @@ chooses its variant, such as momentum. All else arrives as numbers, so one kerne
 import math
 from typing import TypeAlias, TypeVar
 
-from shaped.dtypes import Dtype, bf16, f32, i32
-from shaped.ir.scalar import Scalar, bitcast, maximum, round, shift_right, sqrt, where
+from shaped.dtypes import Dtype, f32
+from shaped.formulas.rounding import as_stored
+from shaped.ir.scalar import Scalar, maximum, sqrt, where
 
 State: TypeAlias = dict[str, Scalar]
 N = TypeVar("N", float, Scalar)
@@ -92,17 +93,7 @@ def refined(p: Scalar, master: Scalar, dtype: Dtype) -> Scalar:
 
     So a master needs no first value, and no notice that the parameter was assigned or loaded.
     """
-    return where(_rounded(master, dtype) == p, master, p)
-
-
-def _rounded(x: Scalar, dtype: Dtype) -> Scalar:
-    """The nearest value of a half type, with ties to even, as far as the type reaches."""
-    dropped, bits = 16 if dtype is bf16 else 13, bitcast(x, i32)
-    unit = 1 << dropped
-    normal = bitcast((bits + (unit // 2 - 1) + (shift_right(bits, dropped) & 1)) & -unit, f32)
-    if dtype is bf16:
-        return normal
-    return where(abs(x) < 2.0**-14, round(x * 2.0**24) * 2.0**-24, normal)
+    return where(as_stored(master, dtype) == p, master, p)
 
 
 def overflowed(g: Scalar) -> Scalar:

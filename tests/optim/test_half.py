@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shaped import TapeError, bf16, f16, f32, optim
-from shaped.formulas import updates
+from shaped.formulas.rounding import as_stored
 from shaped.tensor.lifting import Pointwise
 from tests.optim.probes import Probe, backends, step, wide
 
@@ -29,20 +29,16 @@ def test_a_half_model_is_the_f32_one_rounded(cpu, half, kind):
 
 @backends
 @halves
-def test_a_master_counts_exactly_where_it_rounds_to_the_parameter(cpu, half):
-    """Every finite half value, the ties between neighbours, and the f32 values next to those."""
-    values = np.arange(0x7C00 if half is f16 else 0x7F80, dtype=np.uint16).view(half.type)
-    values = values.astype(np.float32)
-    ties = values[:-1] + (values[1:] - values[:-1]) / 2
-    masters = np.concatenate(
-        [values[:-1], ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)]
-    )
-    refined = Pointwise(lambda p, master: updates.refined(p, master, half))
-    for sign in 1, -1:
-        for neighbour in values[:-1], values[1:]:
-            p, master = sign * np.tile(neighbour, 4), sign * masters
-            expected = np.where(master.astype(half.type).astype(np.float32) == p, master, p)
-            assert np.array_equal(refined(cpu.tensor(p), cpu.tensor(master)).numpy(), expected)
+def test_rounding_in_a_formula_is_that_of_a_store(cpu, half):
+    """Every half value, the ties between neighbours, and the f32 values next to those."""
+    with np.errstate(all="ignore"):
+        values = np.arange(2**16, dtype=np.uint16).view(half.type).astype(np.float32)
+        ties = np.append(values[:-1] + (values[1:] - values[:-1]) / 2, np.float32([65520, 1e38]))
+        x = np.concatenate([values, ties, np.nextafter(ties, -np.inf), np.nextafter(ties, np.inf)])
+        x = np.append(x, np.int32([0x7FFFFFFF, 0x7F800001, 0x7F7FFFFF]).view(np.float32))
+        expected = x.astype(half.type).astype(np.float32)
+    found = Pointwise(lambda x: as_stored(x, half))(cpu.tensor(x))
+    np.testing.assert_array_equal(found.numpy(), expected)
 
 
 @halves
