@@ -1,0 +1,76 @@
+"""What a rank is about to do together with the others.
+
+Ranks compare this before every collective. So ranks that are out of step get an error that says
+how, where MPI would hang or mix unrelated data.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from shaped.dims import describe
+from shaped.errors import ShapedError
+from shaped.tensor.spec import Spec
+
+_MAX_LISTED = 20
+
+
+class GroupError(ShapedError):
+    """The ranks were not launched as one job, or do not agree on what they are doing."""
+
+
+class Call(NamedTuple):
+    """A collective's name, and what is known of each of its operands."""
+
+    title: str
+    details: tuple[tuple[str, str], ...]
+    digest: int
+    """48 bits of the rest, so that an f64 holds it."""
+
+
+def call(title: str, details: Mapping[str, object] | None = None) -> Call:
+    """The call of a collective. The order of `details` counts."""
+    pairs = tuple((name, str(value)) for name, value in (details or {}).items())
+    digest = hashlib.blake2b(ascii((title, pairs)).encode(), digest_size=6).digest()
+    return Call(title, pairs, int.from_bytes(digest))
+
+
+def summary(spec: Spec) -> str:
+    """What must be the same of a tensor on every rank."""
+    return f"{describe(spec.shape)} {spec.dtype.__name__} on {type(spec.device).__name__}"
+
+
+def disagreement(calls: Sequence[Call]) -> GroupError:
+    """The error for the calls of all ranks, which are not all alike."""
+    titles = [x.title for x in calls]
+    if len(set(titles)) > 1:
+        return GroupError(f"the ranks are out of step: {_by_rank(titles)}")
+    tables = [dict(x.details) for x in calls]
+    columns = {
+        name: [table.get(name, "absent") for table in tables]
+        for name in dict.fromkeys(itertools.chain(*tables))
+    }
+    lines = [
+        f"{name}: {_by_rank(values)}" for name, values in columns.items() if len({*values}) > 1
+    ]
+    if not lines:
+        firsts = next(names for names in zip(*tables, strict=True) if len({*names}) > 1)
+        lines = [f"in their order, first at {_by_rank(firsts)}"]
+    shown = [
+        *lines[:_MAX_LISTED],
+        *[f"and {len(lines) - _MAX_LISTED} more"] * (len(lines) > _MAX_LISTED),
+    ]
+    return GroupError("\n  ".join((f"{titles[0]}: the ranks differ.", *shown)))
+
+
+def _by_rank(values: Iterable[str]) -> str:
+    ranks: dict[str, list[int]] = {}
+    for rank, value in enumerate(values):
+        ranks.setdefault(value, []).append(rank)
+    return "; ".join(f"{value} ({_ranks(some)})" for value, some in ranks.items())
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - 4} more" * (len(ranks) > 4)
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:4]))}{more}"

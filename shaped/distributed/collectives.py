@@ -1,0 +1,140 @@
+"""Collectives as ops. Their gradients are those of the sum of all ranks' losses."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shaped import dtypes
+from shaped.dims import Dim
+from shaped.distributed.calls import Call, call, summary
+from shaped.distributed.world import World
+from shaped.dtypes import Floating, Number, f64, i64
+from shaped.ir.backend import Backend, HostWork, Kernel
+from shaped.ir.memory import Buffer
+from shaped.tensor.dispatch import apply, apply_all
+from shaped.tensor.ops import conversion, creation, slicing
+from shaped.tensor.plan import Partial, Plan, Specs, each, operation
+from shaped.tensor.spec import Place, Spec
+from shaped.tensor.value import Value, spec_of
+
+
+class Rank(Dim):
+    """The axis that `all_gather` adds."""
+
+
+@dataclass(frozen=True, eq=False)
+class Collective(HostWork):
+    """Moves one tensor between the ranks, once they have met for `call`, if there is one."""
+
+    world: World
+    call: Call | None
+    move: Callable[[Buffer, Buffer], None]
+
+    def kernel(self, backend: Backend) -> Kernel:
+        def run(buffers: Sequence[Buffer], numbers: Sequence[float]) -> None:
+            if self.call is not None:
+                self.world.meet(self.call)
+            self.move(*buffers)
+
+        return run
+
+
+@dataclass(frozen=True, eq=False)
+class Meeting(HostWork):
+    """Waits for all ranks. From this one's weight, it gives its share of all their weights."""
+
+    world: World
+    call: Call
+
+    def kernel(self, backend: Backend) -> Kernel:
+        def run(buffers: Sequence[Buffer], numbers: Sequence[float]) -> None:
+            total = self.world.meet(self.call, numbers[0])
+            if not total:
+                raise ValueError(f"{self.call.title}: the weights of all ranks are zero")
+            backend.upload(np.array(numbers[0] / total), buffers[0])
+
+        return run
+
+
+def meet(world: World, call: Call, device: Place, weight: float = 1.0) -> Value:
+    """This rank's share of all the weights, as a 0-d f64, once every rank has made the call."""
+    return apply(_meeting(world, call, device), (), (weight,))
+
+
+def add(world: World, x: Value, title: str) -> Value:
+    """The sum over the ranks, in a wide type."""
+    dtype = spec_of("all_reduce", x).dtype
+    dtypes.require("all_reduce", dtype, Number)
+    wide = conversion.astype(x, dtypes.compute_type(dtype) if issubclass(dtype, Floating) else i64)
+    return wide if world.size == 1 else apply(_all_reduce(world, title), (_dense(wide),))
+
+
+def add_bucket(world: World, bucket: Value) -> Value:
+    """`add`, for ranks that have met already. It overwrites `bucket`, which nothing else holds."""
+    return apply_all(_all_reduce(world, None), (bucket,), overwrite={0: 0})[0]
+
+
+def spread(world: World, x: Value, root: int) -> Value:
+    """The tensor of `root`."""
+    spec_of("broadcast", x)
+    return conversion.dense(x) if world.size == 1 else apply(_broadcast(world, root), (_dense(x),))
+
+
+def collect(world: World, x: Value, title: str) -> Value:
+    """Every rank's tensor, along a new first axis."""
+    spec_of(title, x)
+    return apply(_all_gather(world, title), (_dense(x),))
+
+
+def _dense(x: Value) -> Value:
+    return x if x._spec.layout.is_dense else conversion.dense(x)
+
+
+def _summed(world: World, gradient: Value, title: str) -> Value:
+    return conversion.astype(add(world, gradient, f"the gradient of {title}"), gradient._spec.dtype)
+
+
+def _call(title: str, x: Spec, **details: object) -> Call:
+    return call(title, {"the tensor": summary(x), **details})
+
+
+@operation
+def _meeting(specs: Specs, world: World, call: Call, device: Place) -> Plan:
+    return Plan(Spec((), f64, device), Meeting(world, call))
+
+
+@operation
+def _all_reduce(specs: Specs, world: World, title: str | None) -> Plan:
+    (x,) = specs
+    move = functools.partial(world.wire(x.device).add, layout=x.layout)
+    work = Collective(world, None if title is None else _call(title, x), move)
+    return Plan(x.dense(), work, each(Partial(lambda g: _summed(world, g, "all_reduce"))))
+
+
+@operation
+def _broadcast(specs: Specs, world: World, root: int) -> Plan:
+    (x,) = specs
+
+    def pull(gradient: Value) -> Value:
+        total = _summed(world, gradient, "broadcast")
+        return total if world.rank == root else creation.zeros(x.device, x.shape, x.dtype)
+
+    move = functools.partial(world.wire(x.device).spread, layout=x.layout, root=root)
+    return Plan(
+        x.dense(), Collective(world, _call("broadcast", x, root=root), move), each(Partial(pull))
+    )
+
+
+@operation
+def _all_gather(specs: Specs, world: World, title: str) -> Plan:
+    (x,) = specs
+    result = x.dense((Rank(world.size), *x.shape))
+    backward = each(
+        Partial(lambda g: slicing.select(_summed(world, g, "all_gather"), 0, world.rank))
+    )
+    if world.size == 1:
+        return Plan(result, None, backward)
+    move = functools.partial(world.wire(x.device).collect, layout=x.layout)
+    return Plan(result, Collective(world, _call(title, x), move), backward)

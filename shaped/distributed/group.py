@@ -1,0 +1,191 @@
+"""`Group`: the ranks of a job, as a program sees them."""
+
+import math
+import operator
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, TypeVar, TypeVarTuple, overload
+
+from shaped import dtypes
+from shaped.autodiff.marks import Mark
+from shaped.checkpoint.runs import Part, Run
+from shaped.distributed import averaging, collectives, replicas
+from shaped.distributed.calls import call
+from shaped.distributed.collectives import Rank
+from shaped.distributed.world import World
+from shaped.dtypes import DType, Floating, Number
+from shaped.errors import CheckpointError
+from shaped.nn import tree
+from shaped.nn.module import Module
+from shaped.nn.parameter import Variable
+from shaped.tensor import generator, observing
+from shaped.tensor.cpu import Cpu
+from shaped.tensor.device import Device
+from shaped.tensor.gradients import Gradients
+from shaped.tensor.ops import arithmetic, conversion, reductions
+from shaped.tensor.ops.tracing import detach
+from shaped.tensor.tensor import Tensor
+from shaped.tensor.value import Value, spec_of
+
+S = TypeVar("S", bound=tuple[Any, ...])
+R = TypeVarTuple("R")
+E = TypeVar("E", bound=DType)
+N = TypeVar("N", bound=Number)
+F = TypeVar("F", bound=Floating)
+D = TypeVar("D")
+
+Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
+
+_BARRIER = call("barrier")
+
+
+class Group:
+    """The processes that train together. `init` makes it.
+
+    Every rank must call the same methods in the same order, from one thread. Ranks that do not,
+    or whose tensors differ in shape or dtype, all get a `GroupError`.
+    """
+
+    def __init__(self, world: World, device: Device) -> None:
+        self._world, self._device = world, device
+        self._roster = replicas.Roster()
+        self._rows: int | None = None
+
+    @property
+    def rank(self) -> int:
+        """Which process this is, from 0."""
+        return self._world.rank
+
+    @property
+    def size(self) -> int:
+        """How many processes there are."""
+        return self._world.size
+
+    @property
+    def device(self) -> Device:
+        """This rank's GPU, or its share of the cores."""
+        return self._device
+
+    def barrier(self) -> None:
+        """Wait until every rank has come here."""
+        if self.size > 1:
+            collectives.meet(self._world, _BARRIER, Cpu())
+
+    def all_reduce(self, x: Tensor[S, N, D], /, op: Reduction = "sum") -> Tensor[S, N, D]:
+        """The elementwise sum, mean, maximum or minimum of every rank's `x`."""
+        title, dtype = f"all_reduce with {op}", spec_of("all_reduce", x).dtype
+        dtypes.require("all_reduce", dtype, Floating if op == "mean" else Number)
+        if op in ("sum", "mean"):
+            total = collectives.add(self._world, x, title)
+            result = conversion.astype(
+                arithmetic.div(total, self.size) if op == "mean" else total, dtype
+            )
+        elif op in ("max", "min"):  # MPI and NCCL leave open what their own do with a NaN.
+            extreme = reductions.max if op == "max" else reductions.min
+            result = extreme(collectives.collect(self._world, x, title), 0)
+        else:
+            raise ValueError(f'all_reduce: op is "sum", "mean", "max" or "min", not {op!r}')
+        return result  # type: ignore[return-value]
+
+    def broadcast(self, x: Tensor[S, E, D], /, root: int = 0) -> Tensor[S, E, D]:
+        """The `x` of rank `root`. The others pass any tensor of the same shape and dtype."""
+        if operator.index(root) not in range(self.size):
+            raise ValueError(f"broadcast: there is no rank {root} in a group of {self.size}")
+        return collectives.spread(self._world, x, int(root))  # type: ignore[return-value]
+
+    def all_gather(self, x: Tensor[tuple[*R], E, D], /) -> Tensor[tuple[Rank, *R], E, D]:
+        """Every rank's `x`, along a new first axis."""
+        return collectives.collect(self._world, x, "all_gather")  # type: ignore[return-value]
+
+    def broadcast_parameters(self, model: Module, /) -> None:
+        """Give every rank the parameters and buffers of rank 0, and random numbers of its own.
+
+        If the models differ, the error names the parameters, and nothing has changed.
+        """
+        self._world.meet(replicas.likeness("broadcast_parameters", model))
+        self._roster.add(model)
+        if self.size > 1:
+            for variable in tree.distinct(tree.contents(model).variables, Variable).values():
+                shared = collectives.spread(self._world, detach(variable), 0)
+                variable._rebind(shared._data, variable._spec)
+        replicas.separate_streams(self._world)
+
+    @overload
+    def average(self, grads: Gradients, /, *, weight: float | None = None) -> Gradients: ...
+    @overload
+    def average(self, x: Tensor[S, F, D], /, *, weight: float | None = None) -> Tensor[S, F, D]: ...
+    def average(self, x: Gradients | Value, /, *, weight: float | None = None) -> Gradients | Value:
+        """The mean over the ranks of the parameters' gradients, or of a tensor such as the loss.
+
+        A rank counts by its `weight`. Inside a loop over sharded `data.batches` that defaults to
+        its number of rows, so the result is that of the joined batch. Elsewhere it defaults to 1.
+        """
+        if weight is None:
+            (weight,), _ = observing.live(self._default_weight)
+        elif not 0 <= (weight := float(weight)) < math.inf:
+            raise ValueError(f"average: a weight cannot be {weight}")
+        if not isinstance(x, Gradients):
+            dtypes.require("average", spec_of("average", x).dtype, Floating)
+            tensors = {"the tensor": x}
+            return (
+                detach(x) if self.size == 1 else averaging.average(self._world, tensors, weight)[0]
+            )
+        if self.size == 1:
+            return x
+        marks = self._roster.ordered([key for key in x._values if isinstance(key, Mark)])
+        if not marks:
+            raise ValueError("average: none of these gradients is a parameter's")
+        means = averaging.average(self._world, {k: x._values[m] for k, m in marks.items()}, weight)
+        return Gradients(
+            x._values | dict(zip(marks.values(), means, strict=True)), x._sources, x._marks
+        )
+
+    def _default_weight(self) -> tuple[tuple[float], observing.Undo]:
+        return (1.0 if self._rows is None else float(self._rows),), lambda: None
+
+    def _common_seed(self, seed: int, plan: tuple[int, ...]) -> int:
+        names = "examples", "batch_size", "batches in an epoch", "shuffle", "batches taken"
+        seed, *_ = self._world.exchange(call("batches", dict(zip(names, plan, strict=True))), seed)
+        replicas.separate_streams(self._world)  # In case the program has seeded all ranks alike.
+        return seed
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        model: Module,
+        /,
+        *parts: Part,
+        extra: Mapping[str, object] | None = None,
+    ) -> None:
+        """`checkpoint.save`, written by rank 0 alone, with the random state of every rank.
+
+        All ranks return once the file is whole, or all raise.
+        """
+        run, failure = Run(model, parts), None
+        states = self._world.exchange(call("save"), generator.draw(0))
+        if self.rank == 0:
+            try:
+                run.write(Path(path), list(states), extra)
+            except (CheckpointError, TypeError) as error:
+                failure = error
+        failure, *_ = self._world.exchange(call("the end of save"), failure)
+        if failure is not None:
+            raise failure
+
+    def restore(
+        self, path: str | os.PathLike[str], model: Module, /, *parts: Part
+    ) -> dict[str, Any]:
+        """`checkpoint.restore` on every rank, from a file that a group of any size saved."""
+        run = Run(model, parts)
+        self._world.meet(replicas.likeness("restore", model))
+        saved = run.read(Path(path))
+        state = saved.random[0], [x.steps for x in saved.optimizers]
+        self._world.meet(call("restore", {"the file's random state and steps": state}))
+        self._roster.add(model)
+        generator.seed(saved.random[self.rank if self.rank < len(saved.random) else 0])
+        replicas.separate_streams(self._world)
+        return saved.extra
+
+    def __repr__(self) -> str:
+        return f"<Group: rank {self.rank} of {self.size}, on {self.device!r}>"

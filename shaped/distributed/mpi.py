@@ -1,0 +1,153 @@
+"""A job of MPI processes. Importing this starts MPI."""
+
+import atexit
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from types import TracebackType
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from shaped.backends.host import HostBackend, view
+from shaped.distributed.calls import Call, GroupError, call, disagreement
+from shaped.distributed.world import Wire, World
+from shaped.dtypes import u8
+from shaped.errors import DeviceMismatch
+from shaped.ir.layout import Layout
+from shaped.ir.memory import Buffer
+from shaped.tensor.spec import Place
+
+T = TypeVar("T")
+
+_EXIT = call("the end of the program")
+_PIECE = 1 << 30
+"""Elements in one message. Before MPI 4, a count is an int."""
+_yield = getattr(os, "sched_yield", lambda: None)
+
+
+class MpiWorld(World):
+    """It talks on a communicator of its own, so that the program is free to use MPI too."""
+
+    def __init__(self) -> None:
+        self._comm = MPI.COMM_WORLD.Dup()
+        self.rank, self.size = self._comm.rank, self._comm.size
+        self.gpu: tuple[Place, Wire] | None = None
+        self._host = _HostWire(self._comm)
+        self._mine, self._all = np.empty(2), np.empty((self.size, 2))
+        self._pid, self._excepthook = os.getpid(), sys.excepthook
+        if self.size > 1:
+            sys.excepthook = self._failed
+            atexit.register(self._leave)
+
+    def meet(self, call: Call, weight: float = 1.0) -> float:
+        self._mine[:] = call.digest, weight
+        _wait(self._comm.Iallgather(self._mine, self._all), patient=True)
+        digests, weights = self._all.T.tolist()
+        if digests.count(call.digest) < self.size:
+            raise disagreement(self._comm.allgather(call))
+        total: float = sum(weights)
+        return total
+
+    def exchange(self, call: Call, value: T) -> Sequence[T]:
+        self.meet(call)
+        return self._comm.allgather(value)
+
+    def wire(self, device: Place) -> Wire:
+        if isinstance(device.backend, HostBackend):
+            return self._host
+        if self.gpu is None or self.gpu[0]._joined(device) is None:
+            raise DeviceMismatch(f"a collective cannot use {device!r}. Move to group.device.")
+        return self.gpu[1]
+
+    def neighbours(self, value: T) -> tuple[int, list[T]]:
+        """This rank's place among those on its machine, and a value from each of them."""
+        machine = self._comm.Split_type(MPI.COMM_TYPE_SHARED, self.rank)
+        try:
+            return machine.rank, machine.allgather(value)
+        finally:
+            machine.Free()
+
+    def _failed(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        try:
+            print(f"On rank {self.rank} of {self.size}:", file=sys.stderr)
+            self._excepthook(kind, error, trace)
+        finally:
+            if self._is_running():
+                _abort()
+
+    def _leave(self) -> None:
+        """A rank that exits early is out of step with the others, which would wait for ever."""
+        if self._is_running():
+            try:
+                self.meet(_EXIT)
+            except GroupError as error:
+                print(f"Rank {self.rank} has exited, and {error}", file=sys.stderr)
+                _abort()
+
+    def _is_running(self) -> bool:
+        return os.getpid() == self._pid and not MPI.Is_finalized()
+
+
+def _wait(request: MPI.Request, *, patient: bool = False) -> None:
+    """Poll, since a blocking call is deaf to signals, such as a launcher's that a rank has died.
+
+    A `patient` wait is for other ranks to arrive, and frees the core if they are slow to.
+    """
+    start = time.perf_counter()
+    try:
+        while not request.Test():
+            waited = time.perf_counter() - start
+            if patient and waited > 0.01:
+                time.sleep(min(waited / 200, 0.001))
+            else:
+                _yield()
+    except BaseException:  # A collective cannot be called off, and would write to freed memory.
+        print(f"Rank {MPI.COMM_WORLD.rank} is stopping. Another may have died.", file=sys.stderr)
+        traceback.print_exc()
+        _abort()
+
+
+def _abort() -> NoReturn:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(0.2)  # A launcher may drop the output that it has not yet passed on.
+    finally:
+        MPI.COMM_WORLD.Abort(1)
+
+
+class _HostWire:
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm = comm
+
+    def add(self, source: Buffer, target: Buffer, layout: Layout) -> None:
+        mine, total = (_bytes(x, layout.nbytes).view(layout.dtype.type) for x in (source, target))
+        for part in _pieces(len(total)):
+            sent = MPI.IN_PLACE if source.address == target.address else mine[part]
+            _wait(self._comm.Iallreduce(sent, total[part], MPI.SUM))
+
+    def spread(self, source: Buffer, target: Buffer, layout: Layout, root: int) -> None:
+        copy = _bytes(target, layout.nbytes)
+        if self._comm.rank == root:
+            copy[:] = _bytes(source, layout.nbytes)
+        for part in _pieces(len(copy)):
+            _wait(self._comm.Ibcast(copy[part], root))
+
+    def collect(self, source: Buffer, target: Buffer, layout: Layout) -> None:
+        everyone = _bytes(target, layout.nbytes * self._comm.size)
+        _wait(self._comm.Iallgather(_bytes(source, layout.nbytes), everyone))
+
+
+def _bytes(buffer: Buffer, count: int) -> NDArray[Any]:
+    return view(buffer, Layout(u8, (count,), (1,)))
+
+
+def _pieces(count: int) -> Iterator[slice]:
+    return (slice(start, start + _PIECE) for start in range(0, count, _PIECE))
