@@ -19,7 +19,7 @@ from typing import (
 import typing_extensions
 
 from shaped import dims
-from shaped.dims import One, Prod, Sum, describe, describe_dim
+from shaped.dims import Dim, One, Prod, Sum, describe, describe_dim
 from shaped.errors import DeviceMismatch, DtypeError, ShapedError, ShapeError
 from shaped.shapes import matching
 from shaped.tensor.spec import Spec
@@ -42,6 +42,7 @@ class Matcher:
 
     def __init__(self, op: str, resized: Collection[object] = ()) -> None:
         self._op, self._resized = op, resized
+        self._sized_names = False
         self._bound: dict[object, tuple[Any, str]] = {}
         """Each variable's value, and where it comes from."""
 
@@ -89,11 +90,15 @@ class Matcher:
         show: Callable[[Any], str],
     ) -> None:
         limits = variable.__constraints__ or (variable.__bound__ or Any,)
+        # Two variables with one bound are still two, so a bound's names take no size.
+        sized_names, self._sized_names = self._sized_names, False
         try:
             self._any_of(rule, [hint for limit in limits for hint in alternatives(limit)], value)
         except _Mismatch:
             allowed = " or ".join(map(spell, limits))
             raise _Mismatch(f"{variable.__name__} stands for {allowed}") from None
+        finally:
+            self._sized_names = sized_names
         self._bind(variable, value, join, show)
 
     def _bind(
@@ -143,6 +148,10 @@ class Matcher:
 
     def _name(self, hint: Any, dim: int) -> None:
         name = dims.as_name(hint)
+        if name in (Dim, Sum, Prod):  # A family of names, and not one.
+            if dims.is_named(type(dim)) and not isinstance(dim, name):
+                raise _Mismatch
+            return
         if not dims.compatible(name, type(dim)) or (name is One and dim != 1):
             raise _Mismatch
         if hint in self._resized:

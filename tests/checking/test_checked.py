@@ -103,6 +103,9 @@ GOOD, BAD = t(Batch(2), Hidden(3)), t(Batch(2), Seq(3))
         (tuple[Prod[Batch, Seq]], [(Prod[Batch, Seq](6),), (6,)], [(Prod[Seq, Batch](6),)]),
         (tuple[A, B, Sum[A, B], Prod[A, Literal[2]]], [(2, 3, 5, 4)], [(2, 3, 6, 4), (2, 3, 5, 5)]),
         (tuple[TypeVar("H", bound=Hidden)], [(Hidden(2),), (2,)], [(Seq(2),)]),
+        (tuple[TypeVar("N", bound=Dim), Dim], [(Seq(2), Batch(3)), (2, 3)], []),
+        (tuple[TypeVar("I", bound=Seq), TypeVar("J", bound=Seq)], [(Seq(2), Seq(3))], []),
+        (tuple[Prod], [(Prod[Batch, Seq](6),), (6,)], [(Seq(6),)]),
         (tuple[TypeVar("C", Seq, Batch)], [(Seq(2),), (Batch(2),)], [(Hidden(2),)]),
         (
             TypeAliasType("Pair", tuple[B, A], type_params=(A, B))[Seq, Batch],
