@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from shaped.composites.assembly import Assembler, View, total
-from shaped.dtypes import compute_type, i64, integer_range
+from shaped.dtypes import Dtype, compute_type, i32, i64, integer_range
 from shaped.ir import scalar as s
 from shaped.ir.layout import Layout
 from shaped.ir.primitives import Primitive, Program, Ref
@@ -54,11 +54,31 @@ class Pooling(Primitive):
             out = out.spread(range(rank), rank + 2)
             code.map(fold, [windows], out, folded=(rank, rank + 1), counters=counters)
             return
-        taps = [
-            windows.part(*[None] * rank, range(i, i + 1), range(j, j + 1)).permuted(*range(rank))
-            for i, j in itertools.product(range(rows), range(columns))
-        ]
-        code.map(across, taps, out, counters=tuple(strides[:rank] for strides in counters))
+        code.map(
+            across, _taps(windows), out, counters=tuple(strides[:rank] for strides in counters)
+        )
+
+
+def _taps(windows: View) -> list[View]:
+    """Each tap of all the windows."""
+    *lead, rows, columns = windows.sizes
+    return [
+        windows.part(*[None] * len(lead), range(i, i + 1), range(j, j + 1)).permuted(
+            *range(len(lead))
+        )
+        for i, j in itertools.product(range(rows), range(columns))
+    ]
+
+
+def _winner(
+    extreme: Extreme, taps: Sequence[Scalar], labels: Sequence[int], dtype: Dtype
+) -> Scalar:
+    """The label of the first extreme, or of the last NaN."""
+    best, label = taps[0], s.constant(labels[0], dtype)
+    for x, other in zip(taps[1:], labels[1:], strict=True):
+        wins = (x > best if extreme == "max" else x < best) | isnan(x)
+        best, label = where(wins, x, best), where(wins, other, label)
+    return label
 
 
 def _part(pooled: View, patches: Sequence[Patch]) -> View:
@@ -101,13 +121,9 @@ class ExtremePlaces(Pooling):
             for slide, patch in zip(self.slides, patches, strict=True)
         )
 
-        def across(best: Scalar, *others: Scalar) -> Scalar:
-            first, *offsets = (row * width + column for row in rows for column in columns)
-            place = s.constant(first, i64)
-            for x, offset in zip(others, offsets, strict=True):
-                wins = (x > best if largest else x < best) | isnan(x)
-                best, place = where(wins, x, best), where(wins, offset, place)
-            return s.counter() + place
+        def across(*taps: Scalar) -> Scalar:
+            offsets = [row * width + column for row in rows for column in columns]
+            return s.counter() + _winner(self.extreme, taps, offsets, i64)
 
         def fold(x: Scalar) -> Scalar:
             best = s.fold_max(x) if largest else s.fold_min(x)
@@ -117,6 +133,39 @@ class ExtremePlaces(Pooling):
 
         counter = down.stride * width, along.stride, down.dilation * width, along.dilation
         self._reduce(code, patches, across, fold, counter)
+
+
+@dataclass(frozen=True)
+class ExtremeUnpool(Pooling):
+    """From `image` and `pooled`, zeros with each element of `pooled` at its window's extreme.
+
+    It is for the windows that it `suits`. Any others take `ExtremePlaces` and a `Scatter`.
+    """
+
+    out: Layout
+    extreme: Extreme
+
+    @staticmethod
+    def suits(slides: Slides) -> bool:
+        """Whether the windows are small, and do not overlap."""
+        small = math.prod(x.kernel for x in slides) <= _UNROLLED
+        return small and all(x.span <= x.stride for x in slides)
+
+    def decompose(self) -> Program:
+        code = Assembler(f"{self.extreme}_pool2d_backward", self)
+        image, pooled, out = (View(Ref(slot), x) for slot, x in enumerate(self.layouts))
+        every = list(self._patches())
+        if sum(out.windows(self.slides, x).layout.elements for x in every) < self.out.elements:
+            code.fill(out)
+
+        def place(value: Scalar, *taps: Scalar) -> tuple[Scalar, ...]:
+            winner = _winner(self.extreme, taps, range(len(taps)), i32)
+            return tuple(where(winner == i, value, 0) for i in range(len(taps)))
+
+        for patches in every:
+            taps, targets = (_taps(x.windows(self.slides, patches)) for x in (image, out))
+            code.map(place, [_part(pooled, patches), *taps], *targets)
+        return code.program()
 
 
 @dataclass(frozen=True)

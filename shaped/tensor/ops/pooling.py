@@ -1,6 +1,7 @@
 """Pooling over the last two axes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from shaped import dtypes
@@ -10,6 +11,7 @@ from shaped.composites.pooling import (
     Extreme,
     ExtremePlaces,
     ExtremePool,
+    ExtremeUnpool,
 )
 from shaped.dims import Shape
 from shaped.dtypes import Floating, Number, i64
@@ -19,8 +21,10 @@ from shaped.shapes.sliding import Padding, PerAxis, Slides
 from shaped.tensor.dispatch import apply
 from shaped.tensor.ops.convolving import hashable
 from shaped.tensor.ops.gathering import Lookup
+from shaped.tensor.ops.tracing import detach
 from shaped.tensor.ops.views import regrouped
 from shaped.tensor.plan import Partial, Plan, Planned, Specs, each, operation
+from shaped.tensor.spec import Spec, common_device
 from shaped.tensor.value import Value
 
 
@@ -88,23 +92,57 @@ def _extreme_pool(specs: Specs, extreme: Extreme, ceil_mode: bool, *settings: ob
     dtypes.require(op, x.dtype, Number)
     slides = sliding.pool_slides(op, *settings)
     out = x.dense(sliding.pool(op, x.shape, slides, ceil_mode))
-
-    planes = math.prod(x.shape[:-2])
-    whole, windows = ((planes, math.prod(y.shape[-2:])) for y in (x, out))
-    locate = Planned(_locate, out.shape, windows, slides, extreme)
-    scatter = Planned(Lookup(op, whole, 1, windows, (0,), (0, 1)).scatter)
-
-    def pull(g: Value, image: Value) -> Value:
-        return regrouped(apply(scatter, (regrouped(g, windows), apply(locate, (image,)))), x.shape)
-
     work = ExtremePool(x.layout, out.layout, slides, extreme)
-    return Plan(out, work, each(Partial(pull, saves=(0,))))
+    choice = _Choice(op, x.shape, out.shape, slides, extreme)
+    return Plan(out, work, each(Partial(choice.spreader(), saves=(0,))))
 
 
-def _locate(specs: Specs, pooled: Shape, flat: Shape, slides: Slides, extreme: Extreme) -> Plan:
-    (x,) = specs
-    work = ExtremePlaces(x.layout, Layout.dense(i64, pooled), slides, extreme)
-    return Plan(x.dense(flat, i64), work)
+@dataclass(frozen=True)
+class _Choice:
+    """Moves values between the windows and the places of an image's extremes."""
+
+    name: str
+    image: Shape
+    pooled: Shape
+    slides: Slides
+    extreme: Extreme
+
+    def spreader(self) -> Callable[[Value, Value], Value]:
+        """From a value for each window and the image, their sums at the extremes."""
+        if ExtremeUnpool.suits(self.slides):
+            unpool = Planned(self._unpool)
+            return lambda g, image: apply(unpool, (detach(image), g))
+        return self._indexing(self._lookup().scatter, self.pooled, self.image)
+
+    def _unpool(self, specs: Specs) -> Plan:
+        image, pooled = specs
+        out = Spec(self.image, pooled.dtype, common_device(self.name, specs))
+        work = ExtremeUnpool(image.layout, pooled.layout, self.slides, out.layout, self.extreme)
+        pick = self._indexing(self._lookup().gather, self.image, self.pooled)
+        return Plan(out, work, each(None, Partial(pick, saves=(0,))))
+
+    def _lookup(self) -> Lookup:
+        return Lookup(self.name, _flat(self.image), 1, _flat(self.pooled), (0,), (0, 1))
+
+    def _indexing(
+        self, planner: Callable[[Specs], Plan], before: Shape, after: Shape
+    ) -> Callable[[Value, Value], Value]:
+        locate, move = Planned(self._locate), Planned(planner)
+
+        def run(values: Value, image: Value) -> Value:
+            places = apply(locate, (image,))
+            return regrouped(apply(move, (regrouped(values, _flat(before)), places)), after)
+
+        return run
+
+    def _locate(self, specs: Specs) -> Plan:
+        places = Layout.dense(i64, self.pooled)
+        work = ExtremePlaces(specs[0].layout, places, self.slides, self.extreme)
+        return Plan(specs[0].dense(_flat(self.pooled), i64), work)
+
+
+def _flat(shape: Shape) -> Shape:
+    return math.prod(shape[:-2]), math.prod(shape[-2:])
 
 
 @operation
