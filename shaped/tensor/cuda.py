@@ -29,8 +29,6 @@ def _tensor(device: "Cuda", /, data: object, dtype: Dtype | None = None) -> Valu
     """A copy of `data`. Another library's array on the same GPU does not pass through the host."""
     backend = device.backend
     found = None if isinstance(data, Value) else backend.borrow(data)
-    if isinstance(data, Value) and device._joined(data._spec.device):
-        found = data._data, data._spec.layout
     if not isinstance(found, tuple):
         return arrays.tensor(device, data if found is None else found, dtype)
 
@@ -38,8 +36,7 @@ def _tensor(device: "Cuda", /, data: object, dtype: Dtype | None = None) -> Valu
     dtype = layout.dtype if dtype is None else dtypes.validate("tensor", dtype)
     check_limits("tensor", layout.sizes)
     x = new(backend.dense(buffer, layout)[0], Spec(layout.sizes, layout.dtype, device))
-    if not isinstance(data, Value):
-        backend.gpu.wait()  # Its owner may overwrite it, or reuse its memory, once this returns.
+    backend.gpu.wait()  # Its owner may overwrite it, or reuse its memory, once this returns.
     if dtype is layout.dtype or issubclass(dtype, Floating):
         return conversion.astype(x, dtype)
     return arrays.tensor(device, x, dtype)  # Which checks that every value fits.

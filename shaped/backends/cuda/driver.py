@@ -20,7 +20,8 @@ from shaped.ir.memory import Block
 _OUT_OF_MEMORY, _OLD_DRIVER, _NO_DEVICE = 2, 35, 100
 _DEFAULT_SHARED_BYTES = 32 << 10
 """With the static part, this is within the 48 KiB that a block gets without asking."""
-_STATIC_SHARED_BYTES = 12 << 10
+_STATIC_SHARED_BYTES = 5 << 10
+"""The prelude's mailboxes, and what CUDA itself takes from each block."""
 _PINNED_SIZES = range(64 << 10, 64 << 20)
 """A smaller upload is queued without waiting anyway. A larger would lock too many pages."""
 _PINNED_IN_FLIGHT = 16

@@ -5,7 +5,7 @@ passes a short row stays in registers, a longer one in shared memory, and the lo
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -13,10 +13,14 @@ from shaped.backends.cuda.kernels import geometry, scalars
 from shaped.backends.cuda.kernels.geometry import LARGEST_TEAM, UNPACKED, Target, Teams
 from shaped.backends.cuda.kernels.maps import MapWriter
 from shaped.backends.cuda.kernels.scalars import ctype
-from shaped.backends.cuda.kernels.source import Routine
+from shaped.backends.cuda.kernels.source import PACK_BYTES, Routine
+from shaped.dtypes import Dtype
 from shaped.ir.expr import FOLDS, TRANSCENDENTALS, Expr, walk
 from shaped.ir.layout import Layout
 from shaped.ir.primitives import Map
+
+_SHORTEST_SKEWED = 128
+"""A row that does not lie on pack boundaries is moved in packs only from this length on."""
 
 
 def folds_by_depth(results: Sequence[Expr]) -> list[list[Expr]]:
@@ -72,16 +76,19 @@ class Rows(MapWriter):
 
         read = {x.value: work.inputs[x.value].dtype for x in self.inputs if x in self.varying}
         written = {at: self.layouts[at].dtype for at in self.per_point}
-        largest = max([*read, *written], key=self._extent, default=0)
-        columns = geometry.is_columns(self.across, self.along, largest)
-        self.packing = UNPACKED
+        self.leader = max([*read, *written], key=self._extent, default=0)
+        columns = geometry.is_columns(self.across, self.along, self.leader)
+        self.packing, self.skewed = UNPACKED, False
         if aligned and not columns:
-            self.packing = geometry.packing((*self.across, *self.along), read, written, False)
+            self._choose_packing(read, written)
         # A thread loads all its packs before it uses one, to hide the memory's latency.
         self.packs = (8 if self.packing.width == 1 else 4) // (2 if len(read) > 2 else 1)
         self.each = self.packs * self.packing.width
         rows = geometry.points(self.across)
-        self.teams = Teams.of(rows, work.row_length, self.each, columns, slices)
+        self.reach = work.row_length + (self.packing.width - 1) * self.skewed
+        """The most points that a row's packs can cover."""
+        teams = Teams.of(rows, self.reach, self.each, columns, slices)
+        self.teams = teams._replace(length=work.row_length)
         self._defined: set[Expr] = set()
         self._choose_keep()
 
@@ -101,16 +108,27 @@ class Rows(MapWriter):
     def _extent(self, at: int) -> int:
         return geometry.points([x for x in (*self.across, *self.along) if x.steps[at]])
 
+    def _choose_packing(self, read: dict[int, Dtype], written: dict[int, Dtype]) -> None:
+        loops = (*self.across, *self.along)
+        self.packing = geometry.packing(loops, read, written, ragged=False)
+        # Lanes outside the row are computed too, so they must not be able to report a fault.
+        harmless = not any(node.op == "checked" for node in self.varying)
+        is_long = len(self.along) == 1 and self.work.row_length >= _SHORTEST_SKEWED
+        if self.leader not in self.packing.packed and (read or written) and is_long and harmless:
+            self.packing = geometry.skewed_packing(loops, read, written, self.leader)
+            self.skewed = self.packing.width > 1
+
     def _choose_keep(self) -> None:
         teams = self.teams
         self.keep, self.shared = _Keep.NOWHERE, 0
         if teams.slices > 1 or len(self._passes(_Keep.NOWHERE)) < 2:
             return
-        if teams.length <= teams.size * self.each:
+        if self.reach <= teams.size * self.each:
             self.keep = _Keep.REGISTERS
         elif teams.size == teams.threads:
             kept = {node for each in self._passes(_Keep.SHARED) for node in each.recalled}
-            needed = teams.length * sum(self.layouts[x.value].dtype.itemsize for x in kept)
+            itemsizes = sum(self.layouts[x.value].dtype.itemsize for x in kept)
+            needed = (teams.span + PACK_BYTES) * itemsizes
             if 0 < needed <= self.target.shared_bytes:
                 self.keep, self.shared = _Keep.SHARED, needed
 
@@ -137,8 +155,10 @@ class Rows(MapWriter):
         self.kept = [x for x in self.nodes if any(x in each.recalled for each in passes)]
         code("const auto team = shape.teams.join(block);")
         code("const auto row = shape.across.locate(team.row);")
-        code(f"const Index start = team.begin + team.member * {self.packing.width};")
-        code(f"const Index stride = team.size * {self.packing.width};")
+        width = self.packing.width
+        code(f"const Index skew = {f'row.of[{self.leader}] & {width - 1}' if self.skewed else 0};")
+        code(f"const Index start = team.begin - skew + team.member * {width};")
+        code(f"const Index stride = team.size * {width};")
         self.pointers(" + row.of[{}]")
         self._declare_kept()
         for each in passes:
@@ -180,7 +200,8 @@ class Rows(MapWriter):
             return
         before = 0  # The widest come first, so that all are aligned.
         for node in sorted(self.kept, key=lambda x: -self.layouts[x.value].dtype.itemsize):
-            kind, place = self._pack_of(node), f"shared_memory() + {before} * shape.teams.length"
+            kind = self._pack_of(node)
+            place = f"shared_memory() + {before} * (shape.teams.span + {PACK_BYTES})"
             self.code(f"{kind}* const {self.names[node]}_row = ({kind}*)({place});")
             before += self.layouts[node.value].dtype.itemsize
 
@@ -207,7 +228,7 @@ class Rows(MapWriter):
                 self.declare_outputs(this.outputs, self.packing)
                 with code.block(f"EACH(j, {self.packing.width})"):
                     self._point(this)
-                self.store_outputs(this.outputs, str(self.packing.width))
+                self.store_outputs(this.outputs, "lanes")
         for fold in this.folds:
             name = self.names[fold]
             code(f"{name} = team.fold<{scalars.combiner(fold)}>({name});")
@@ -225,10 +246,15 @@ class Rows(MapWriter):
 
     @contextmanager
     def _each_pack(self) -> Iterator[None]:
+        width = self.packing.width
         with self.code.block(f"EACH(k, {self.packs})"):
             self.code("const Index point = first + k * stride;")
             with self.code.block("if (point < team.end)"):
                 self.code("const auto at = shape.along.locate(point);")
+                if self.skewed:
+                    self.code(f"const Lanes<{width}> lanes(point, team.begin, team.end);")
+                else:
+                    self.code(f"const Index lanes = {width};")
                 yield
 
     def _load_packs(self, this: _Pass) -> None:
@@ -243,13 +269,14 @@ class Rows(MapWriter):
             )
         )
         inputs = [x for x in inputs if x not in held or x not in this.recalled]
-        loop: AbstractContextManager[None] = self._each_pack() if inputs else nullcontext()
-        with loop:
+        if not inputs:
+            return
+        with self._each_pack():
             for node in inputs:
-                name, left = self.names[node], f"Index({width})"
-                pack = self.loaded(node.value, self.packing, self.along[-1], "shape.along", left)
+                name, inner = self.names[node], self.along[-1]
+                pack = self.loaded(node.value, self.packing, inner, "shape.along", "lanes")
                 if self.keep is _Keep.SHARED and node in self.kept:
-                    slot = f"{name}_row[point / {width}]"
+                    slot = f"{name}_row[(point + skew) / {width}]"
                     pack = slot if node in this.recalled else f"{slot} = {pack}"
                 code(f"{name}s[k] = {pack};")
 
@@ -269,5 +296,6 @@ class Rows(MapWriter):
                     self.code(f"{lane} = {self.names[node]};")
         for fold in this.folds:
             total, term = self.names[fold], self.names[fold.args[0]]
-            self.code(f"{total} = {scalars.combiner(fold)}::of({total}, {term});")
+            guard = "if (lanes.has(j)) " if self.skewed else ""
+            self.code(f"{guard}{total} = {scalars.combiner(fold)}::of({total}, {term});")
         self.fill_outputs(this.outputs)

@@ -101,6 +101,20 @@ def packing(
     return Packing(width, packed) if fits and packed else UNPACKED
 
 
+def skewed_packing(
+    loops: Sequence[Loop], read: Mapping[int, Dtype], written: Mapping[int, Dtype], leader: int
+) -> Packing:
+    """Packs for rows that begin anywhere: each starts at the boundary before the `leader`'s row.
+
+    Only the operands that step as it does are then aligned too.
+    """
+    operands = {**read, **written}
+    alike = tuple(at for at in operands if all(x.steps[at] == x.steps[leader] for x in loops))
+    if loops[-1].steps[leader] != 1 or not all(at in alike for at in written):
+        return UNPACKED
+    return Packing(PACK_BYTES // max(dtype.itemsize for dtype in operands.values()), alike)
+
+
 class Teams(NamedTuple):
     """How rows are dealt to threads: `size` to a row, and `abreast` rows between two members."""
 
@@ -137,13 +151,16 @@ class Teams(NamedTuple):
         slices = min(to_fill, self.length // (2 * self.size * each))
         return slices if slices >= 4 else 1
 
+    @property
+    def span(self) -> int:
+        """The length of a slice: whole packs, of any width."""
+        return ceil_div(self.length, self.slices * PACK_BYTES) * PACK_BYTES
+
     def field(self, index: str) -> Field:
         """The prelude's `Teams`."""
-        # A slice starts on a whole pack, of any width.
-        span = ceil_div(self.length, self.slices * PACK_BYTES) * PACK_BYTES
         bits = self.abreast.bit_length() - 1, (self.abreast * self.size).bit_length() - 1
         grid = self.threads // self.size, self.blocks // self.slices
-        return indices("Teams<Index>", index, (self.rows, self.length, span, *bits, *grid))
+        return indices("Teams<Index>", index, (self.rows, self.length, self.span, *bits, *grid))
 
 
 def is_columns(rows: Sequence[Loop], along: Sequence[Loop], operand: int) -> bool:

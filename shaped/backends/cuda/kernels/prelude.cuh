@@ -93,6 +93,39 @@ INLINE void store(T* to, Pack<T, Width> pack, Index left) {
   }
 }
 
+// The lanes of a pack that lie inside a row, which may begin and end anywhere in one.
+template <int Width>
+struct Lanes {
+  u32 bits;
+
+  template <class Index>
+  INLINE Lanes(Index point, Index begin, Index end) {
+    const int low = begin > point ? begin - point : 0;
+    const int high = end - point < Width ? end - point : Width;
+    bits = low < high ? (1u << high) - (1u << low) : 0;
+  }
+  INLINE bool has(int j) const { return bits >> j & 1; }
+  INLINE bool are_all() const { return bits == (1u << Width) - 1; }
+};
+
+template <int Width, class T, class Index>
+INLINE Pack<T, Width> load_strided(const T* from, Index step, Lanes<Width> lanes) {
+  Pack<T, Width> pack = {};
+  EACH(j, Width) if (lanes.has(j)) pack.lane[j] = from[j * step];
+  return pack;
+}
+
+template <int Width, class T>
+INLINE Pack<T, Width> load(const T* from, Lanes<Width> lanes) {
+  return lanes.are_all() ? load<Width>(from, Width) : load_strided<Width>(from, 1, lanes);
+}
+
+template <int Width, class T>
+INLINE void store(T* to, Pack<T, Width> pack, Lanes<Width> lanes) {
+  if (lanes.are_all()) return store(to, pack, Width);
+  EACH(j, Width) if (lanes.has(j)) to[j] = pack.lane[j];
+}
+
 // Loop nests
 
 // Division by a run-time constant as a multiplication (Granlund and Montgomery, 1994).
@@ -156,6 +189,12 @@ struct Checker {
 
 constexpr u32 WARP = 32, LARGEST_TEAM = 512, ALL_LANES = 0xffffffff;
 
+// A word for each thread, through which warps exchange values of any type.
+INLINE void* mailboxes() {
+  __shared__ u64 words[LARGEST_TEAM];
+  return words;
+}
+
 // The threads that share a row: those whose indices differ only in the bits from `low` up to
 // `high`. Along a row in memory they are neighbours, and down a column they are a warp apart.
 // Every thread of the block must call `fold` and `scan`, even if its team has no row.
@@ -193,7 +232,7 @@ struct Team {
     const u32 step = low > WARP ? low : WARP;
     if (step >= high) return value;
 
-    __shared__ T slots[LARGEST_TEAM];
+    T* const slots = static_cast<T*>(mailboxes());
     __syncthreads();  // The last exchange may still be reading them.
     slots[thread] = value;
     __syncthreads();
