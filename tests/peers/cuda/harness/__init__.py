@@ -1,0 +1,70 @@
+"""Runs the Cuda backend with no GPU. Only CuPy's and cuBLAS's own functions are replaced.
+
+It shows that sources, launch geometry and arguments are right. It cannot show that NVIDIA's
+libraries behave as they are documented to, nor how fast anything is.
+"""
+
+import functools
+import os
+import tempfile
+from contextlib import contextmanager
+
+import pytest
+
+from shaped.backends.cuda import backend, compiler, cublas, driver, exchange
+from shaped.backends.numpy import NumpyBackend
+from shaped.tensor import cuda
+from shaped.tensor.device import Device
+from tests.peers.cuda.harness import bindings, cublaslt
+from tests.peers.cuda.harness.machine import Machine
+
+ON_GPU = os.environ.get("SHAPED_TEST_GPU") == "1"
+"""Whether tests use the real GPU instead."""
+
+_open, _shared = functools.cache(backend._open.__wrapped__), functools.cache(cuda._create)
+
+
+@functools.cache
+def _folder():
+    return tempfile.TemporaryDirectory(prefix="shaped-harness-")
+
+
+@contextmanager
+def installed():
+    """Inside, `Cuda()` is the harness. Its GPUs are the same ones each time."""
+    bindings.machine = bindings.machine or Machine(_folder().name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHAPED_CACHE_DIR", _folder().name)
+        for name in ("cuda", "driver", "runtime"):
+            patch.setattr(driver, name, getattr(bindings, name))
+        patch.setattr(compiler, "nvrtc", bindings.nvrtc)
+        patch.setattr(exchange, "cupy", bindings)
+        patch.setattr(cublas, "library", lambda: cublaslt.LIBRARY)
+        patch.setattr(backend, "_open", _open)
+        patch.setattr(cuda, "_shared", _shared)
+        try:
+            yield bindings.machine
+        finally:
+            if cublaslt.problems:
+                problem = cublaslt.problems[0]
+                cublaslt.problems.clear()
+                raise problem
+
+
+class _Understudy(NumpyBackend):
+    """Computes with NumPy, and has Cuda go through the motions of each primitive."""
+
+    def compile(self, primitive):
+        real, pretended = super().compile(primitive), cuda.Cuda().backend.compile(primitive)
+
+        def run(buffers, numbers):
+            with bindings.machine.dry():
+                pretended(buffers, numbers)
+            real(buffers, numbers)
+
+        return run
+
+
+def rehearsal():
+    """A device on which a program shows the harness its kernels, to be compiled all at once."""
+    return Device(_Understudy())

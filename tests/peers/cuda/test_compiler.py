@@ -1,0 +1,114 @@
+"""The real CuPy and NVRTC, as far as they work with no GPU."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import cupy
+import pytest
+
+import shaped
+from shaped.backends.cuda import compiler
+from shaped.backends.cuda.kernels.geometry import Target
+from shaped.backends.cuda.kernels.source import entry
+from shaped.backends.cuda.launches import routines
+from shaped.ir import scalar
+from shaped.ir.layout import Layout
+from shaped.ir.primitives import Map
+from tests.peers.cuda import harness
+
+
+def source(formula, dtype=shaped.f32):
+    layout, value = Layout.dense(dtype, (1000,)), formula(scalar.element(0, dtype))
+    work = Map(layout.sizes, (value.expr,), (layout,), (layout,))
+    return entry(routines(work, True, Target(1, 0, None))).source
+
+
+def ptx(text):
+    """A GPU that NVRTC does not know gets PTX."""
+    return compiler.Compiler(91).compile(text).decode()
+
+
+def test_arithmetic_is_neither_fused_nor_flushed():
+    code = ptx(source(lambda x: scalar.sqrt(x * x + x) / x))
+    assert not re.search(r"fma|\.ftz|approx", code)
+    assert {"mul.rn.f32", "add.rn.f32", "div.rn.f32", "sqrt.rn.f32"} <= set(code.split())
+    assert "fma.rn.f32" in ptx(source(lambda x: scalar.muladd(x, x, x)))
+
+
+@pytest.mark.parametrize("dtype", [shaped.f32, shaped.bf16, shaped.u8, shaped.f64])
+def test_packs_move_16_bytes_at_once(dtype):
+    code = ptx(source(lambda x: x + x, dtype))
+    for access in ("ld", "st"):
+        assert re.search(rf"{access}\.global\.(v4\.\w32|v2\.\w64)", code)
+    assert ".local" not in code
+
+
+def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHAPED_CACHE_DIR", str(tmp_path))
+    text, built, real = source(lambda x: -x), [], compiler.Compiler.compile
+    monkeypatch.setattr(compiler.Compiler, "compile", lambda *a: built.append(1) or real(*a))
+    image = compiler.Compiler(80).image(text)
+    assert image.startswith(b"\x7fELF")
+    assert (compiler.Compiler(80).image(text), len(built)) == (image, 1)
+
+    (stored,) = (tmp_path / "cuda").iterdir()
+    stored.write_bytes(stored.read_bytes()[:-9])
+    assert (compiler.Compiler(80).image(text), len(built)) == (image, 2)
+    assert compiler.Compiler(90).image(text) != image
+
+    monkeypatch.setenv("SHAPED_CACHE_DIR", str(stored))
+    assert compiler.Compiler(80).image(text) == image
+
+
+def test_failures_are_device_errors():
+    with pytest.raises(shaped.KernelError, match=r"(?s)could not build.*nonsense"):
+        compiler.Compiler(80).compile("nonsense")
+    with pytest.raises(shaped.DeviceUnavailable, match=r"compute capability 3\.0"):
+        compiler.Compiler(30)
+
+
+@pytest.mark.skipif(cupy.cuda.runtime.driverGetVersion() > 0, reason="there is a driver")
+def test_with_cupy_and_no_driver():
+    with pytest.raises(shaped.DeviceUnavailable, match="needs NVIDIA's driver"):
+        shaped.Cuda()
+    assert shaped.device("auto") is shaped.Cpu()
+
+
+@pytest.mark.parametrize(
+    ("status", "version", "wording"),
+    [(35, 12040, "supports CUDA 12.4, which is too old"), (100, 13000, "the driver finds none")],
+)
+def test_with_a_driver_that_will_not_do(monkeypatch, status, version, wording):
+    def count():
+        raise cupy.cuda.runtime.CUDARuntimeError(status)
+
+    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", count)
+    monkeypatch.setattr(cupy.cuda.runtime, "driverGetVersion", lambda: version)
+    with pytest.raises(shaped.DeviceUnavailable, match=wording):
+        shaped.Cuda(63)
+
+
+def stubbed_functions(module):
+    text = Path(__file__).parents[3].joinpath("typings/cupy/cuda", f"{module}.pyi").read_text()
+    declared = {}
+    exec(compile(text, module, "exec"), declared)
+    return {name: x for name, x in declared.items() if inspect.isfunction(x)}
+
+
+@pytest.mark.parametrize("module", ["driver", "runtime", "nvrtc"])
+def test_the_stubs_and_the_harness_have_cupy_s_signatures(module):
+    for name, stub in stubbed_functions(module).items():
+        # Cython puts the signature in the docstring.
+        declared = re.search(r"\((.*)\)", getattr(getattr(cupy.cuda, module), name).__doc__)[1]
+        real = [parameter.split()[-1] for parameter in declared.split(",") if parameter]
+        assert list(inspect.signature(stub).parameters) == real, name
+        if fake := getattr(getattr(harness.bindings, module), name, None):
+            inspect.signature(fake).bind(*real)
+
+
+def test_importing_shaped_does_not_import_cupy():
+    script = "import sys, shaped; shaped.device('cpu'); sys.exit('cupy' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,46 @@
+"""The op table on Cuda, and NVRTC on every kernel that it launches.
+
+On a GPU, or with SHAPED_TEST_DEPTH=full, each case runs in every dtype. Otherwise each runs all its
+samples, and every third is also run in all layouts and one more dtype, each taking the next.
+"""
+
+import os
+
+import pytest
+
+from shaped import dtypes, testing
+from tests.peers.cuda import harness
+from tests.peers.cuda.compiling import compile_all
+
+CASES = testing.cases()
+GROUPS = 4
+"""The cases of a group are compiled together."""
+FULL = harness.ON_GPU or os.environ.get("SHAPED_TEST_DEPTH") == "full"
+
+
+def check(device, position):
+    case = CASES[position]
+    if FULL:
+        testing.check(device, case)
+        return
+    taken = [dtype for dtype in dtypes.ALL if issubclass(dtype, case.takes)]
+    testing.check(device, case, depth="samples")
+    if position % 3 == 0:
+        testing.check(device, case, dtypes=[taken[position // 3 % len(taken)]], order=1)
+
+
+@pytest.mark.skipif(not harness.ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("position", range(len(CASES)), ids=map(repr, CASES))
+def test_case_on_the_gpu(gpu, position):
+    check(gpu, position)
+
+
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_cases_on_the_harness_and_their_kernels_under_nvrtc(gpu, machine, group):
+    before = machine.launches
+    for device in (harness.rehearsal(), gpu):
+        for position in range(group, len(CASES), GROUPS):
+            check(device, position)
+    sources = [machine.launched[x].source for x in dict.fromkeys(machine.history[before:])]
+    for image in compile_all(sources, "--Ofast-compile=max"):
+        assert all(x.encode() in image for x in set(machine.history[before:]))
