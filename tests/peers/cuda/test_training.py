@@ -1,19 +1,18 @@
 import numpy as np
 import pytest
-from sklearn.datasets import load_digits
 
 import shaped
-from shaped import Cpu, f32, i64, nn, optim
+from examples import digits
+from shaped import Cpu, nn, optim
 
-STEPS, BATCH = 50, 32
+STEPS, BATCH = 50, 26
 
 
 def losses(device, wrap):
     shaped.seed(0)
-    model = (nn.Linear(64, 128) >> nn.ReLU() >> nn.Dropout(0.1) >> nn.Linear(128, 10)).to(device)
+    model = digits.Mlp().to(device)
     opt = optim.AdamW(model, lr=3e-3)
-    images, labels = load_digits(return_X_y=True)
-    images, labels = device.tensor(images / 16, f32), device.tensor(labels, i64)
+    (images, labels), _ = digits.digits(device)
 
     @wrap
     def step(x, y):

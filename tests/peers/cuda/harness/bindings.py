@@ -278,7 +278,7 @@ nvrtc = SimpleNamespace(
     createProgram=_create_program,
     compileProgram=lambda prog, options: None,
     getCUBIN=lambda prog: _programs[prog].encode(),
-    destroyProgram=_programs.pop,
+    destroyProgram=lambda prog: _programs.pop(prog),
 )
 cuda = SimpleNamespace(
     Memory=Memory,
