@@ -103,10 +103,6 @@ class Cuda(Device["Cuda"]):
         buffer, layout = x._data, x._spec.layout
         if copy:
             buffer, layout = self.backend.dense(buffer, layout)
-        elif min(layout.strides, default=0) < 0:
-            raise BufferError(
-                "a reversed tensor cannot be shared, since few libraries can read one"
-            )
         return self.backend.capsule(buffer, layout, stream, max_version)
 
     def _cuda_array_interface(self, x: Value) -> dict[str, Any]:

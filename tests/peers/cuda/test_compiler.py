@@ -1,21 +1,26 @@
 """The real CuPy and NVRTC, as far as they work with no GPU."""
 
+import ctypes
 import inspect
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import cupy
 import pytest
 
 import shaped
-from shaped.backends.cuda import compiler
+from shaped.backends.cuda import compiler, cublas
 from shaped.backends.cuda.kernels.geometry import Target
 from shaped.backends.cuda.kernels.source import entry
 from shaped.backends.cuda.launches import routines
+from shaped.backends.cuda.products import Gemm
 from shaped.ir import scalar
 from shaped.ir.layout import Layout
+from shaped.ir.memory import Block
 from shaped.ir.primitives import Map
 from tests.peers.cuda import harness
 
@@ -112,3 +117,31 @@ def test_the_stubs_and_the_harness_have_cupy_s_signatures(module):
 def test_importing_shaped_does_not_import_cupy():
     script = "import sys, shaped; shaped.device('cpu'); sys.exit('cupy' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_real_cublas_takes_our_descriptors(monkeypatch):
+    """It checks each attribute's size with no GPU. Only choosing and running a kernel need one."""
+    try:
+        library = cublas.library()
+    except shaped.DeviceUnavailable:
+        pytest.skip("cuBLAS is not installed")
+    functions = {name: library[f"cublasLt{name}"] for name in cublas.SIGNATURES}
+    functions |= {"Create": lambda handle: 0, "MatmulAlgoGetHeuristic": lambda *args: 0}
+    monkeypatch.setattr(
+        cublas, "library", lambda: {f"cublasLt{k}": x for k, x in functions.items()}
+    )
+    gpu = SimpleNamespace(capability=90, reserve=lambda _: Block(None, 256), current=nullcontext)
+    a, b, out = (Layout.dense(shaped.bf16, x) for x in [(2, 3, 8), (2, 8, 16), (2, 3, 16)])
+    problem = Gemm(a, b, Layout.dense(shaped.bf16, (16,)), out, False).problem(tf32=False)
+    product = cublas.Product(cublas.Cublas(gpu), problem)
+
+    def attribute(layout, number, kind):
+        value, written = kind(), ctypes.c_size_t()
+        size = ctypes.c_size_t(ctypes.sizeof(kind))
+        get = library.cublasLtMatrixLayoutGetAttribute
+        assert get(layout, number, ctypes.byref(value), size, ctypes.byref(written)) == 0
+        return value.value
+
+    # Rows, columns, leading dimension, batch count and batch stride, of cuBLAS's A: our b.
+    kinds = dict.fromkeys((2, 3, 4, 5, 6), ctypes.c_int64) | {5: ctypes.c_int32}
+    assert [attribute(product._layouts[0], *x) for x in kinds.items()] == [16, 8, 16, 2, 128]

@@ -50,7 +50,7 @@ def test_dlpack_copies_unless_asked_to_share(gpu):
 def test_a_reversed_tensor_is_exported_only_as_a_copy(gpu):
     x = gpu.tensor(VALUES)[::-1]
     np.testing.assert_array_equal(imported(x).get(), VALUES[::-1])
-    with pytest.raises(BufferError, match="reversed"):
+    with pytest.raises(BufferError, match="negative strides"):
         imported(x, copy=False)
 
 

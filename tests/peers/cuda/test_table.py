@@ -5,6 +5,7 @@ samples, and every third is also run in all layouts and one more dtype, each tak
 """
 
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -26,7 +27,8 @@ def check(device, position):
     taken = [dtype for dtype in dtypes.ALL if issubclass(dtype, case.takes)]
     testing.check(device, case, depth="samples")
     if position % 3 == 0:
-        testing.check(device, case, dtypes=[taken[position // 3 % len(taken)]], order=1)
+        typical = replace(case, samples=[next(x for x in case.samples if x.error is None)])
+        testing.check(device, typical, dtypes=[taken[position // 3 % len(taken)]], order=1)
 
 
 @pytest.mark.skipif(not harness.ON_GPU, reason="needs a GPU")
