@@ -48,7 +48,7 @@ from shaped.tensor.tensor import Tensor
 
 # What is above tensors is imported on first use, so that importing the package stays quick.
 if _typing.TYPE_CHECKING:
-    from shaped import checkpoint, data, nn, optim, scalar, testing
+    from shaped import checkpoint, data, distributed, export, nn, optim, scalar, testing
     from shaped.checking import checked
     from shaped.replay import Jitted, RecordingWarning, jit
 else:
@@ -107,6 +107,8 @@ __all__ = [
     "checkpoint",
     "data",
     "device",
+    "distributed",
+    "export",
     "f16",
     "f32",
     "f64",

@@ -1,0 +1,102 @@
+"""The pointwise ops that ONNX has. Those that are one scalar operation need no entry here."""
+
+import math
+from collections.abc import Callable
+
+from shaped.dtypes import Floating, bf16, f64
+from shaped.export.call import Call, Converted, Converter
+from shaped.export.graph import Graph
+from shaped.export.varying import fixed
+
+
+def _native(op: str, attributes: Callable[..., dict[str, object]] = dict) -> Converter:
+    """One node, whose attributes are a function of the call's numbers."""
+
+    def convert(graph: Graph, call: Call) -> Converted:
+        if not _is_single_precision(call):
+            return None
+        return graph.node(op, *call.inputs, **attributes(*fixed(call.numbers)))
+
+    return convert
+
+
+def _is_single_precision(call: Call) -> bool:
+    """Attributes are f32, and runtimes have few of these nodes in f64, so that is lowered."""
+    return issubclass(call.dtype, Floating) and call.dtype is not f64
+
+
+def _gated(factor: float) -> Converter:
+    """x sigmoid(factor x), in the form that runtimes know and fuse."""
+
+    def convert(graph: Graph, call: Call) -> Converted:
+        if not _is_single_precision(call):
+            return None
+        (x,) = call.inputs
+        scaled = x if factor == 1 else graph.node("Mul", x, graph.constant(factor, x.dtype))
+        return graph.node("Mul", x, graph.node("Sigmoid", scaled))
+
+    return convert
+
+
+def _clip(graph: Graph, call: Call, low: float, high: float) -> Converted:
+    bounds = (graph.constant(bound, call.dtype) for bound in (low, high))
+    return graph.node("Clip", *call.inputs, *bounds)
+
+
+def _clamp(graph: Graph, call: Call) -> Converted:
+    assert call.formula is not None
+    if not issubclass(call.dtype, Floating) or call.args[1:] != (
+        True,
+        *[False] * len(call.numbers),
+    ):
+        return None
+    bounds = fixed(call.numbers)
+    if any(map(math.isnan, bounds)):
+        return None
+    kind = call.formula.formula.name
+    below, above = (-math.inf,) * (kind == "at_most"), (math.inf,) * (kind == "at_least")
+    return _clip(graph, call, *below, *bounds, *above)
+
+
+_leaky_relu = _native("LeakyRelu", lambda slope: {"alpha": slope})
+
+
+def _prelu(graph: Graph, call: Call) -> Converted:
+    if call.args[1:] == (True, False):
+        return _leaky_relu(graph, call)
+    is_plain = len(call.inputs) == 2 and call.inputs[0].shape == call.shape
+    return _native("PRelu")(graph, call) if is_plain else None
+
+
+def _shrink(graph: Graph, call: Call) -> Converted:
+    if call.numbers[0] < 0 or call.dtype is bf16:
+        return None
+    is_soft = call.name == "softshrink"
+    return _native("Shrink", lambda n: {"lambd": n, "bias": n if is_soft else 0.0})(graph, call)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "relu": _native("Relu"),
+    "relu6": lambda graph, call: _clip(graph, call, 0, 6),
+    "clamp": _clamp,
+    "leaky_relu": _leaky_relu,
+    "prelu": _prelu,
+    "thresholded_relu": _native("ThresholdedRelu", lambda threshold: {"alpha": threshold}),
+    "elu": _native("Elu", lambda alpha: {"alpha": alpha}),
+    "selu": _native("Selu"),
+    "accurate_gelu": _native("Gelu"),
+    "fast_gelu": _native("Gelu", lambda: {"approximate": "tanh"}),
+    "quick_gelu": _gated(1.702),
+    "silu": _gated(1),
+    "mish": _native("Mish"),
+    "sigmoid": _native("Sigmoid"),
+    "hard_sigmoid": _native("HardSigmoid", lambda: {"alpha": 1 / 6, "beta": 0.5}),
+    "hard_swish": _native("HardSwish"),
+    "tanh": _native("Tanh"),
+    "softplus": _native("Softplus"),
+    "softsign": _native("Softsign"),
+    "softshrink": _shrink,
+    "hard_shrink": _shrink,
+    "sign": _native("Sign"),
+    "reciprocal": _native("Reciprocal"),
+}

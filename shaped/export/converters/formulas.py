@@ -1,0 +1,150 @@
+"""The general converter: any op that is a `Map`, through its scalar expressions."""
+
+from typing import Any, NamedTuple
+
+from shaped.dtypes import Dtype, compute_type, f16, i64
+from shaped.export.call import Call, Converted
+from shaped.export.converters import scalars
+from shaped.export.graph import Graph, Source
+from shaped.export.recording import Step
+from shaped.export.varying import Size, Sizes, each, fixed, product
+from shaped.ir import expr, scalar
+from shaped.ir.expr import FOLDS, Expr
+from shaped.ir.primitives import Map
+
+_REDUCTIONS = {"fold_sum": "ReduceSum", "fold_max": "ReduceMax", "fold_min": "ReduceMin"}
+
+
+def lower(graph: Graph, call: Call) -> Converted:
+    """The op's formula, node by node. None if it has none."""
+    if call.each(_is_sweep) is not True:
+        return None
+    lowering = _Lowering(graph, call)
+    return [lowering.result(position) for position in range(len(call.dtypes))]
+
+
+def _is_sweep(step: Step) -> bool:
+    """Whether it is a `Map` that sees each tensor whole, with its axes in their order."""
+    work = step.primitive
+    return isinstance(work, Map) and all(
+        spec.layout.elements == layout.elements and spec.layout.reshaped(layout.sizes) == layout
+        for spec, layout in zip(step.specs, (*work.inputs, *work.outputs), strict=True)
+        if layout.elements
+    )
+
+
+class _Array(NamedTuple):
+    """An expression's value. It has the last axes of the space, with 1 where it does not vary."""
+
+    name: str
+    sizes: Sizes
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, call: Call) -> None:
+        self.graph, self.call = graph, call
+        self.work: Any = call.primitive
+        self.space: Sizes = self.work.sizes
+        self.folded: tuple[int, ...] = fixed(self.work.folded)
+        self.roots = scalars.simplified(expr.rewrite(fixed(self.work.results), self._inlined))
+        self.stays_half = self._is_one_half_op()
+        self.values: dict[Expr, _Array] = {}
+        for node in expr.walk(self.roots):
+            self.values[node] = self._value(node)
+
+    def result(self, position: int) -> Source:
+        """One result, in its own dtype and shape."""
+        graph, root, dtype = self.graph, self.roots[position], self.call.dtypes[position]
+        sizes, value = self.work.outputs[position].sizes, self.values[root]
+        name = graph.cast(value.name, dtype if self.stays_half else root.dtype, dtype)
+        name = self._filling(value._replace(name=name), sizes)
+        return graph.reshape(name, sizes, self.call.shapes[position])
+
+    def _inlined(self, node: Expr) -> Expr:
+        """Numbers as constants, so that the f64 that they are passed as is not in the graph.
+
+        An integer that follows a dynamic dim, such as an offset, stays.
+        """
+        if node.op == "number":
+            value = self.call.numbers[node.value]
+            if node.dtype is not i64 or isinstance(value, int):
+                return scalar.constant(fixed(value), node.dtype).expr
+        return node
+
+    def _is_one_half_op(self) -> bool:
+        """Whether computing in f16 rounds just as computing in f32 and storing f16 does."""
+        (root, *others), call = self.roots, self.call
+        is_single = root.op in ("add", "sub", "mul", "div", "neg", "abs", "min", "max", "input")
+        is_half = all(dtype is f16 for dtype in (call.dtype, *(x.dtype for x in call.inputs)))
+        return is_single and is_half and not others and all(x.op == "input" for x in root.args)
+
+    def _value(self, node: Expr) -> _Array:
+        graph, args = self.graph, [self.values[arg] for arg in node.args]
+        match node.op:
+            case "constant":
+                return _Array(graph.constant(node.value, node.dtype), ())
+            case "number":
+                return _Array(graph.size(self.call.numbers[node.value]), ())
+            case "length":
+                return _Array(graph.size(product(self.space[i] for i in self.folded)), ())
+            case "input":
+                return self._input(node.value)
+            case "counter":
+                return self._counter(self.work.counters[node.value])
+            case op if op in FOLDS:
+                return self._fold(_REDUCTIONS[op], args[0], node.dtype)
+        name = scalars.node(graph, node, [x.name for x in args])
+        return _Array(name, _broadcast([x.sizes for x in args]))
+
+    def _input(self, position: int) -> _Array:
+        x, sizes = self.call.inputs[position], self.work.inputs[position].sizes
+        while len(sizes) > len(x.shape) and sizes[0] == 1:
+            sizes = sizes[1:]
+        name = self.graph.cast(x, x.dtype, x.dtype if self.stays_half else compute_type(x.dtype))
+        return _Array(self.graph.reshape(name, x.shape, sizes), sizes)
+
+    def _counter(self, strides: Sizes) -> _Array:
+        graph, total = self.graph, None
+        for axis, (size, given) in enumerate(zip(self.space, strides, strict=True)):
+            stride = _where_it_steps(size, given)
+            if stride == 0:
+                continue
+            sizes = (size, *[1] * (len(strides) - axis - 1))
+            name = graph.reshape(graph.arange(size), (size,), sizes)
+            name = name if stride == 1 else graph.node("Mul", name, graph.size(stride))
+            if total is not None:
+                name, sizes = graph.node("Add", total.name, name), _broadcast([total.sizes, sizes])
+            total = _Array(name, sizes)
+        return total or _Array(graph.size(0), ())
+
+    def _fold(self, op: str, x: _Array, dtype: Dtype) -> _Array:
+        if not self.folded:
+            return x
+        have = _padded(x.sizes, len(self.space))
+        whole = tuple(self.space[i] if i in self.folded else size for i, size in enumerate(have))
+        name = scalars.widened(
+            self.graph, op, dtype, [self._filling(x, whole)], self.graph.sizes(self.folded)
+        )
+        return _Array(name, tuple(1 if i in self.folded else size for i, size in enumerate(have)))
+
+    def _filling(self, x: _Array, sizes: Sizes) -> str:
+        have = _padded(x.sizes, len(sizes))
+        return self.graph.expand(self.graph.reshape(x.name, x.sizes, have), have, sizes)
+
+
+def _where_it_steps(size: Size, stride: Size) -> Size:
+    """A stride, without the runs in which its axis has no second element, where it is any."""
+    masked = each(lambda n, step: step if n > 1 else None, size, stride)
+    steps = set(getattr(masked, "values", [masked])) - {None}
+    result: Size = masked if len(steps) > 1 else next(iter(steps), 0)
+    return result
+
+
+def _padded(sizes: Sizes, rank: int) -> Sizes:
+    return (1,) * (rank - len(sizes)) + sizes
+
+
+def _broadcast(shapes: list[Sizes]) -> Sizes:
+    rank = max(map(len, shapes))
+    columns = zip(*(_padded(sizes, rank) for sizes in shapes), strict=True)
+    return tuple(next((size for size in column if size != 1), 1) for column in columns)

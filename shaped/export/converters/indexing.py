@@ -1,0 +1,117 @@
+"""Ops that take parts of a tensor.
+
+Indices go into the graph as they were written, and not as they came out for the example: `x[-1]`
+and `x[:100]` mean other elements at other sizes.
+"""
+
+from typing import Any
+
+from shaped.dtypes import compute_type, i32, i64
+from shaped.export.call import Call, Converted, Converter
+from shaped.export.converters.scalars import roomy
+from shaped.export.graph import Graph, Source, name_of
+from shaped.export.varying import Size, Varying, each, fixed
+
+_END = 2**63 - 1
+
+
+def _slice(graph: Graph, x: Source, axis: int, start: Any, stop: Any, step: Any = None) -> str:
+    """`x[start:stop:step]` along one axis."""
+    step = fixed(1 if step is None else step)
+    if step < 0:
+        # Going backwards, ONNX and Python differ on a start that lies before the first element.
+        x = graph.node("Slice", x, *(graph.sizes([n]) for n in (-1, -_END, axis, -1)))
+        start, stop = (each(lambda n: None if n is None else ~n, end) for end in (start, stop))
+        step = -step
+    start, stop = each(_bound, start, 0), each(_bound, stop, _END)
+    if (start, stop, step) == (0, _END, 1):
+        return name_of(x)
+    return graph.node("Slice", x, *(graph.sizes([n]) for n in (start, stop, axis, min(step, _END))))
+
+
+def _bound(given: int | None, default: int) -> int:
+    return default if given is None else max(-_END, min(given, _END))
+
+
+def _at(graph: Graph, x: Source, axis: int, index: Size) -> str:
+    return graph.node("Gather", x, graph.size(index), axis=axis)
+
+
+def _index(graph: Graph, call: Call) -> Converted:
+    x: Source = call.inputs[0]
+    spare = len(call.inputs[0].shape) - sum(part not in (None, ...) for part in call.args)
+    axis = 0
+    for part in call.args:
+        if part is Ellipsis:
+            axis += spare
+        elif part is None:
+            x, axis = graph.node("Unsqueeze", x, graph.sizes([axis])), axis + 1
+        elif isinstance(part, tuple):
+            x, axis = _slice(graph, x, axis, *part), axis + 1
+        else:
+            x = _at(graph, x, axis, part)
+    return x
+
+
+def _narrow(graph: Graph, call: Call) -> Converted:
+    (x,), axis, (_, start, size) = call.inputs, call.axis(), call.args
+    if isinstance(start, Varying) or start < 0:
+        return _slice(graph, _slice(graph, x, axis, start, None), axis, None, size)
+    return _slice(graph, x, axis, start, start + size)
+
+
+def _flip(graph: Graph, call: Call) -> Converted:
+    x: Source = call.inputs[0]
+    for position in range(len(call.args)):
+        x = _slice(graph, x, call.axis(position), None, None, -1)
+    return x
+
+
+def _roll(graph: Graph, call: Call) -> Converted:
+    (x,), axis = call.inputs, call.axis()
+    size = x.shape[axis]
+    if size == 0:
+        return x
+    places = graph.node("Sub", graph.arange(size), graph.size(call.args[1]))
+    return graph.node("Gather", x, graph.node("Mod", places, graph.size(size)), axis=axis)
+
+
+def _indices(graph: Graph, call: Call) -> str:
+    index = call.inputs[1]
+    return graph.cast(index, index.dtype, i32 if index.dtype is i32 else i64)
+
+
+def _take(graph: Graph, call: Call) -> Converted:
+    return graph.node("Gather", call.inputs[0], _indices(graph, call), axis=call.axis())
+
+
+def _gather(graph: Graph, call: Call) -> Converted:
+    return graph.node("GatherElements", call.inputs[0], _indices(graph, call), axis=call.axis())
+
+
+def _pick(graph: Graph, call: Call) -> Converted:
+    axes = graph.sizes([call.axis()])
+    index = graph.node("Unsqueeze", _indices(graph, call), axes)
+    picked = graph.node("GatherElements", call.inputs[0], index, axis=call.axis())
+    return graph.node("Squeeze", picked, axes)
+
+
+def _topk(graph: Graph, call: Call) -> Converted:
+    (x,), (k, _, largest) = call.inputs, call.args
+    if k == 0:
+        return graph.zeros(call.shape, i64)
+    operands = graph.cast(x, x.dtype, roomy(compute_type(x.dtype))), graph.sizes([k])
+    return graph.node_with_results(2, "TopK", *operands, axis=call.axis(1), largest=int(largest))[1]
+
+
+CONVERTERS: dict[str, Converter] = {
+    "index": _index,
+    "narrow": _narrow,
+    "select": lambda graph, call: _at(graph, call.inputs[0], call.axis(), call.args[1]),
+    "flip": _flip,
+    "roll": _roll,
+    "take": _take,
+    "gather": _gather,
+    "pick": _pick,
+    "topk": _topk,
+}

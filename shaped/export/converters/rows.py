@@ -1,0 +1,89 @@
+"""The reductions, row ops and norms that ONNX has."""
+
+from collections.abc import Sequence
+
+from shaped.dtypes import Floating, compute_type, f64
+from shaped.export.call import Call, Converted, Converter
+from shaped.export.converters.scalars import roomy, widened
+from shaped.export.graph import Graph, Source
+from shaped.export.varying import fixed
+
+
+def _reduction(op: str) -> Converter:
+    def convert(graph: Graph, call: Call) -> Converted:
+        (x,), folded, wide = call.inputs, fixed(call.primitive.folded), compute_type(call.dtype)
+        # ONNX leaves the mean of nothing undefined, and runtimes sum integers through floats.
+        if not folded or 0 in x.shape or not issubclass(x.dtype, Floating):
+            return None
+        keeps = int(len(call.shape) == len(x.shape))
+        total = graph.node(op, graph.cast(x, x.dtype, wide), graph.sizes(folded), keepdims=keeps)
+        return graph.cast(total, wide, call.dtype)
+
+    return convert
+
+
+def _position(op: str) -> Converter:
+    def convert(graph: Graph, call: Call) -> Converted:
+        (x,), folded = call.inputs, fixed(call.primitive.folded)
+        if len(folded) != 1:
+            return None
+        keeps = int(len(call.shape) == len(x.shape))
+        wide = graph.cast(x, x.dtype, roomy(x.dtype))
+        return graph.node(op, wide, axis=folded[0], keepdims=keeps)
+
+    return convert
+
+
+def _along(op: str) -> Converter:
+    return lambda graph, call: graph.node(op, *call.inputs, axis=call.axis())
+
+
+def _cumsum(graph: Graph, call: Call) -> Converted:
+    (x,), (_, exclusive, reverse), wide = call.inputs, call.args, compute_type(call.dtype)
+    operands, settings = (
+        [graph.cast(x, x.dtype, wide)],
+        {"exclusive": +exclusive, "reverse": +reverse},
+    )
+    sums = widened(graph, "CumSum", wide, operands, graph.size(call.axis()), **settings)
+    return graph.cast(sums, wide, call.dtype)
+
+
+def _triangle(graph: Graph, call: Call) -> Converted:
+    if not issubclass(call.dtype, Floating):
+        return None
+    diagonal = graph.size(call.numbers[0])
+    return graph.node("Trilu", *call.inputs, diagonal, upper=int(call.name == "triu"))
+
+
+def _layer_norm(graph: Graph, call: Call) -> Converted:
+    if call.dtype is f64:  # The node keeps its statistics in f32.
+        return None
+    x, *parameters = call.inputs
+    affine: Sequence[Source] = parameters or [graph.constant([1] * fixed(x.shape[-1]), x.dtype)]
+    return graph.node("LayerNormalization", x, *affine, epsilon=call.numbers[0])
+
+
+def _batch_norm(graph: Graph, call: Call) -> Converted:
+    if call.dtype is f64:
+        return None
+    x, mean, variance, *parameters = call.inputs
+    defaults = [graph.constant([value] * fixed(mean.shape[0]), x.dtype) for value in (1, 0)]
+    affine: list[Source] = [*parameters, *defaults[len(parameters) :]]
+    return graph.node("BatchNormalization", x, *affine, mean, variance, epsilon=call.numbers[0])
+
+
+CONVERTERS: dict[str, Converter] = {
+    "sum": _reduction("ReduceSum"),
+    "mean": _reduction("ReduceMean"),
+    "max": _reduction("ReduceMax"),
+    "min": _reduction("ReduceMin"),
+    "argmax": _position("ArgMax"),
+    "argmin": _position("ArgMin"),
+    "softmax": _along("Softmax"),
+    "log_softmax": _along("LogSoftmax"),
+    "cumsum": _cumsum,
+    "tril": _triangle,
+    "triu": _triangle,
+    "LayerNorm": _layer_norm,
+    "fixed_batch_norm": _batch_norm,
+}

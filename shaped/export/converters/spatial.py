@@ -1,0 +1,92 @@
+"""Convolution, pooling and padding."""
+
+from collections.abc import Callable
+
+from shaped.dtypes import Floating, f32, f64, i32, i64
+from shaped.errors import ExportError
+from shaped.export.call import Call, Converted, Converter
+from shaped.export.converters.scalars import roomy, widened
+from shaped.export.graph import Graph
+from shaped.export.varying import fixed, product
+from shaped.shapes.sliding import Slides
+
+
+def _windows(slides: Slides) -> dict[str, object]:
+    return {
+        "kernel_shape": [x.kernel for x in slides],
+        "strides": [x.stride for x in slides],
+        "dilations": [x.dilation for x in slides],
+        "pads": [x.before for x in slides] + [x.after for x in slides],
+    }
+
+
+def _batched(graph: Graph, call: Call, rank: int, apply: Callable[[str], str]) -> str:
+    """`apply`, for an operand with any axes before its last `rank`, where ONNX wants two."""
+    x = call.inputs[0]
+    if 0 in call.shape:  # Runtimes stumble over an image without channels.
+        return graph.zeros(call.shape, call.dtype)
+    *outer, channels = x.shape[:-rank] or (1,)
+    batch, (filters,) = product(outer), call.shape[-rank - 1 : -rank] or (1,)
+    y = apply(graph.reshape(x, x.shape, (batch, channels, *x.shape[-rank:])))
+    return graph.reshape(y, (batch, filters, *call.shape[-rank:]), call.shape)
+
+
+def _convolution(graph: Graph, call: Call, op: str = "Conv", **more: object) -> Converted:
+    work, rank = call.primitive, len(call.inputs[1].shape) - 2
+    settings = {**_windows(work.slides[-rank:]), "group": work.groups, **more}
+    return _batched(graph, call, rank, lambda x: graph.node(op, x, *call.inputs[1:], **settings))
+
+
+def _transposed_convolution(graph: Graph, call: Call) -> Converted:
+    axes = zip(
+        fixed(call.primitive.slides), call.inputs[0].shape[-2:], call.shape[-2:], strict=True
+    )
+    extra = [size - slide.extent(count) for slide, count, size in axes]
+    return _convolution(graph, call, "ConvTranspose", output_padding=extra)
+
+
+def _extreme_pool(graph: Graph, call: Call) -> Converted:
+    (x,), slides, largest = call.inputs, call.primitive.slides, call.name == "max_pool2d"
+    sizes = zip(slides, x.shape[-2:], strict=True)
+    if all((s.kernel, s.dilation, s.before, s.after) == (size, 1, 0, 0) for s, size in sizes):
+        op = "ReduceMax" if largest else "ReduceMin"
+        return widened(graph, op, x.dtype, [x], graph.sizes([-2, -1]))
+    if x.dtype is i64:
+        raise ExportError("ONNX pools floats, which cannot hold every i64. Use astype(i32).")
+    wide = x.dtype if issubclass(x.dtype, Floating) else f64 if x.dtype is i32 else f32
+
+    def signed(y: str) -> str:
+        return y if largest else graph.node("Neg", y)
+
+    def pool(image: str) -> str:
+        image = signed(graph.cast(image, x.dtype, wide))
+        pooled = graph.node("MaxPool", image, **_windows(slides), ceil_mode=int(call.args[0]))
+        return graph.cast(signed(pooled), wide, x.dtype)
+
+    return _batched(graph, call, 2, pool)
+
+
+def _average_pool(graph: Graph, call: Call) -> Converted:
+    count_padding, ceil_mode, *_ = call.args
+    settings = _windows(call.primitive.slides)
+    settings |= {"ceil_mode": int(ceil_mode), "count_include_pad": int(count_padding)}
+    return _batched(graph, call, 2, lambda x: graph.node("AveragePool", x, **settings))
+
+
+def _pad(graph: Graph, call: Call) -> Converted:
+    (x,), widths = call.inputs, call.primitive.widths
+    pads = graph.sizes([before for before, _ in widths] + [after for _, after in widths])
+    return widened(
+        graph, "Pad", x.dtype, [x], pads, graph.constant(call.numbers[0], roomy(x.dtype))
+    )
+
+
+CONVERTERS: dict[str, Converter] = {
+    "conv1d": _convolution,
+    "conv2d": _convolution,
+    "conv_transpose2d": _transposed_convolution,
+    "max_pool2d": _extreme_pool,
+    "min_pool2d": _extreme_pool,
+    "avg_pool2d": _average_pool,
+    "pad": _pad,
+}

@@ -1,0 +1,65 @@
+"""Ops that rearrange, repeat and join."""
+
+from shaped.export.call import Call, Converted, Converter
+from shaped.export.graph import Graph
+from shaped.export.recording import Step
+from shaped.export.varying import fixed
+from shaped.shapes import axes, matching
+
+
+def _unchanged(graph: Graph, call: Call) -> Converted:
+    return call.inputs[0]
+
+
+def _regroup(graph: Graph, call: Call) -> Converted:
+    (x,) = call.inputs
+    return graph.reshape(x, x.shape, call.shape)
+
+
+def _astype(graph: Graph, call: Call) -> Converted:
+    return call.inputs[0] if call.inputs[0].dtype is call.dtype else None
+
+
+def _reorder(graph: Graph, call: Call, order: list[int]) -> Converted:
+    (x,) = call.inputs
+    return x if order == sorted(order) else graph.node("Transpose", x, perm=order)
+
+
+def _permute(graph: Graph, call: Call) -> Converted:
+    return _reorder(graph, call, [call.axis(i) for i in range(len(call.shape))])
+
+
+def _transpose(graph: Graph, call: Call) -> Converted:
+    i, j = call.axis(0), call.axis(1)
+    return _reorder(graph, call, [{i: j, j: i}.get(axis, axis) for axis in range(len(call.shape))])
+
+
+def _broadcast_to(graph: Graph, call: Call) -> Converted:
+    def spread(step: Step) -> tuple[int, ...]:
+        places, _ = matching.embed(step.name, step.specs[0].shape, step.args)
+        return step.specs[0].layout.spread(places, len(step.args)).sizes
+
+    (x,), sizes = call.inputs, call.each(spread)
+    return graph.expand(graph.reshape(x, x.shape, sizes), sizes, call.shape)
+
+
+def _concat(graph: Graph, call: Call) -> Converted:
+    return graph.node("Concat", *call.inputs, axis=call.axis())
+
+
+def _stack(graph: Graph, call: Call) -> Converted:
+    axis = fixed(call.each(lambda step: axes.find_gap("stack", step.specs[0].shape, step.args[1])))
+    slabs = [graph.node("Unsqueeze", x, graph.sizes([axis])) for x in call.inputs]
+    return graph.node("Concat", *slabs, axis=axis)
+
+
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(("named", "rename", "to", "copy"), _unchanged),
+    **dict.fromkeys(("reshape", "merge", "split", "squeeze", "unsqueeze", "regrouped"), _regroup),
+    "astype": _astype,
+    "permute": _permute,
+    "transpose": _transpose,
+    "broadcast_to": _broadcast_to,
+    "concat": _concat,
+    "stack": _stack,
+}

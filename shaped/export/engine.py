@@ -1,0 +1,110 @@
+"""Running a TensorRT engine on `Cuda` tensors."""
+
+import os
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shaped import dtypes
+from shaped.dims import describe
+from shaped.dtypes import Dtype
+from shaped.errors import CheckpointError, DeviceMismatch, DtypeError, KernelError, ShapeError
+from shaped.export.extras import tensorrt_package
+from shaped.export.messages import Log, log
+from shaped.ir.memory import Buffer
+from shaped.tensor.cuda import Cuda
+from shaped.tensor.observing import observer
+from shaped.tensor.ops import conversion
+from shaped.tensor.spec import Spec
+from shaped.tensor.tensor import Tensor
+from shaped.tensor.value import Value, new, spec_of
+
+_DTYPES: dict[str, Dtype] = {
+    "FLOAT": dtypes.f32, "HALF": dtypes.f16, "BF16": dtypes.bf16, "BOOL": dtypes.bool_,
+    "INT8": dtypes.i8, "UINT8": dtypes.u8, "INT32": dtypes.i32, "INT64": dtypes.i64,
+}  # fmt: skip
+
+_ALIGNMENT = 256
+"""What TensorRT needs a tensor's address to be a multiple of. A slice's need not be."""
+
+
+class _Input(NamedTuple):
+    dtype: Dtype
+    least: tuple[int, ...]
+    most: tuple[int, ...]
+
+
+class Engine:
+    """An engine that `tensorrt` built, loaded on a GPU. Load only files that you trust.
+
+    It takes the input tensors in the order of `inputs`, and gives a tuple in that of `outputs`.
+    The results have no dim names. The work is queued, as that of any op on `Cuda` is.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], device: Cuda | None = None) -> None:
+        trt, plan = tensorrt_package(), Path(path).read_bytes()
+        self.device = Cuda() if device is None else device
+        if not isinstance(self.device, Cuda):
+            raise TypeError(f"Engine: runs on a Cuda device, not on {device!r}")
+        with self.device.backend.gpu.current(), log().collecting() as errors:
+            self._runtime = trt.Runtime(log().logger)
+            self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
+            if engine is None:
+                raise CheckpointError(f"TensorRT cannot load {path}: {Log.summary(errors)}")
+            self._context = engine.create_execution_context()
+            if self._context is None:
+                raise KernelError(f"TensorRT cannot start {path}: {Log.summary(errors)}")
+        self._lock = threading.Lock()
+
+        names = [engine.get_tensor_name(i) for i in range(engine.num_io_tensors)]
+        self.inputs = tuple(x for x in names if engine.get_tensor_mode(x) == trt.TensorIOMode.INPUT)
+        self.outputs = tuple(name for name in names if name not in self.inputs)
+        self._dtypes = {name: _DTYPES[engine.get_tensor_dtype(name).name] for name in names}
+        self._takes = {name: self._declared(name) for name in self.inputs}
+
+    def __call__(self, *tensors: Tensor[Any, Any, Any]) -> tuple[Tensor[tuple[int, ...]], ...]:
+        """The results for these inputs."""
+        if len(tensors) != len(self.inputs):
+            raise TypeError(f"Engine: takes ({', '.join(self.inputs)}), not {len(tensors)} tensors")
+        observer().left_device("Engine")  # It is no op, so no recording could replay it.
+        given = {name: self._checked(name, x) for name, x in zip(self.inputs, tensors, strict=True)}
+        context, gpu = self._context, self.device.backend.gpu
+        with self._lock, gpu.current(), log().collecting() as errors:
+            fits = [context.set_input_shape(k, x._spec.layout.sizes) for k, x in given.items()]
+            shapes = [tuple(context.get_tensor_shape(name)) for name in self.outputs]
+            if not all(fits) or errors or any(size < 0 for shape in shapes for size in shape):
+                shown = ", ".join(describe(x._spec.shape) for x in given.values())
+                raise ShapeError("Engine", f"{shown} do not go together: {Log.summary(errors)}")
+            results = dict(zip(self.outputs, map(self._empty, self.outputs, shapes), strict=True))
+            for name, x in (given | results).items():
+                context.set_tensor_address(name, x._data.address)
+            if not context.execute_async_v3(gpu.stream):
+                raise KernelError(f"TensorRT failed: {Log.summary(errors)}")
+        return tuple(results.values())  # type: ignore[arg-type]
+
+    def _declared(self, name: str) -> _Input:
+        least = most = tuple(self._engine.get_tensor_shape(name))
+        if -1 in least:
+            least, _, most = map(tuple, self._engine.get_tensor_profile_shape(name, 0))
+        return _Input(self._dtypes[name], least, most)
+
+    def _checked(self, name: str, x: Value) -> Value:
+        """`x` in memory that TensorRT can read."""
+        spec, (dtype, least, most) = spec_of("Engine", x), self._takes[name]
+        if self.device._joined(spec.device) is None:
+            raise DeviceMismatch(f"Engine: {name} is on {spec.device!r}, not on {self.device!r}")
+        if spec.dtype is not dtype:
+            raise DtypeError(f"Engine: {name} is {dtype.__name__}, not {spec.dtype.__name__}")
+        bounds = zip(least, spec.shape, most, strict=False)
+        if len(spec.shape) != len(least) or not all(a <= size <= b for a, size, b in bounds):
+            wanted = describe(least) + f" to {describe(most)}" * (least != most)
+            raise ShapeError(
+                "Engine", f"{name} is {wanted}, not {describe(spec.shape)}", spec.shape
+            )
+        is_ready = spec.layout.is_dense and not x._data.address % _ALIGNMENT
+        return x if is_ready else conversion.dense(x)
+
+    def _empty(self, name: str, shape: tuple[int, ...]) -> Value:
+        spec = Spec(shape, self._dtypes[name], self.device)
+        data: Buffer = self.device.backend.pool.allocate(spec.layout.nbytes)
+        return new(data, spec)

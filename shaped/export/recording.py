@@ -1,0 +1,203 @@
+"""One run of a model's inference pass, as a list of ops."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from shaped.errors import ExportError
+from shaped.export import nesting
+from shaped.ir.memory import Alias, Buffer
+from shaped.ir.primitives import Map, Primitive
+from shaped.nn import mode, tree
+from shaped.tensor.observing import Advance, Observer, observed_by, unobserved
+from shaped.tensor.plan import Op, Plan
+from shaped.tensor.spec import Spec
+from shaped.tensor.value import Value, new
+
+_FAMILIES = {"elementwise_loss", "full", "last_axis", "pointwise", "random", "reduce", "triangle"}
+"""Planners that serve several ops, each of which names its kernel."""
+
+
+class Step(NamedTuple):
+    """An op that ran. Tensors are numbered in the order that they were met."""
+
+    name: str
+    args: tuple[Any, ...]
+    primitive: Primitive | None
+    numbers: tuple[float, ...]
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+    specs: tuple[Spec, ...]
+    """Of the operands, and then of the results."""
+
+
+class Constant(NamedTuple):
+    """A tensor that no op of the run made: a variable, which has a path, or any other."""
+
+    path: str | None
+    data: Buffer
+    spec: Spec
+
+    def array(self) -> NDArray[Any]:
+        """Its elements."""
+        return self.spec.device.backend.download(self.data, self.spec.layout)
+
+
+class Trace:
+    """What a run did."""
+
+    def __init__(self) -> None:
+        self.specs: list[Spec] = []
+        self.labels: list[str] = []
+        """Each tensor's name. `relu_0` is the result of the first `relu`."""
+        self.inputs: dict[str, int] = {}
+        self.constants: dict[int, Constant] = {}
+        self.steps: list[Step] = []
+        self.outputs: dict[str, int] = {}
+
+    def outline(self) -> list[tuple[object, ...]]:
+        """All that must be the same at every size: the ops, their wiring, dtypes and ranks."""
+        steps = [
+            (step.name, step.operands, step.results, [(x.dtype, len(x.shape)) for x in step.specs])
+            for step in self.steps
+        ]
+        return [*steps, ("the result", self.outputs)]
+
+
+Watcher = Callable[[int, Value], None]
+"""Is shown each input and each result, with its number."""
+
+
+def record(
+    model: Callable[..., object],
+    arguments: nesting.Arguments,
+    tensors: Iterable[Value],
+    watch: Watcher | None = None,
+) -> Trace:
+    """Run `model` in inference mode, with `tensors` in the places of the example's."""
+    recorder = _Recorder(watch)
+    recorder.used(getattr(model, "__self__", model))
+    inputs = [recorder.input(name, x) for name, x in zip(arguments.tensors, tensors, strict=True)]
+    stochastic, mode.current.stochastic = mode.current.stochastic, frozenset()
+    try:
+        with observed_by(recorder):
+            for name, y in nesting.results(model(*arguments.holding(iter(inputs)))).items():
+                recorder.trace.outputs[name] = recorder.number(y._data, y._spec)
+    finally:
+        mode.current.stochastic = stochastic
+    return recorder.trace
+
+
+class _Known(Alias):
+    """The memory of one tensor of one trace. A view shares the memory, but not the identity."""
+
+    __slots__ = ("number", "trace")
+
+    def __init__(self, source: Buffer, trace: Trace, number: int) -> None:
+        super().__init__(source)
+        self.trace, self.number = trace, number
+
+
+class _Recorder(Observer):
+    def __init__(self, watch: Watcher | None) -> None:
+        self.trace = Trace()
+        self._watch = watch
+        self._paths: dict[int, str] = {}
+        self._modules: dict[int, object] = {}
+        self._constants: dict[tuple[Buffer, Spec], int] = {}
+        self._counts: Counter[str] = Counter()
+        self._drew = False
+
+    def input(self, name: str, x: Value) -> Value:
+        data = self._computed(name, x._data, x._spec)
+        self.trace.inputs[name] = data.number
+        return new(data, x._spec)
+
+    def number(self, data: Buffer, spec: Spec, path: str | None = None) -> int:
+        """Which tensor this is. One that is new is a constant."""
+        if isinstance(data, _Known) and data.trace is self.trace:
+            if self.trace.specs[data.number].layout != spec.layout:
+                raise ExportError("the model reads a tensor's memory without an op")
+            return data.number
+        if (data, spec) not in self._constants:
+            number = self._constants[data, spec] = self._add(path or self._label("constant"), spec)
+            self.trace.constants[number] = Constant(path, data, spec)
+        return self._constants[data, spec]
+
+    def ran(
+        self,
+        op: Op,
+        plan: Plan,
+        specs: Sequence[Spec],
+        buffers: Any,
+        numbers: Sequence[float],
+    ) -> None:
+        work = plan.primitive
+        name = work.name if op.name in _FAMILIES and isinstance(work, Map) else op.name
+        if self._drew:
+            raise ExportError(
+                f"{name} cannot be exported: ONNX could not draw the same random numbers. "
+                "Pass the noise in as an input."
+            )
+        operands = tuple(map(self.number, buffers, specs))
+        for place, spec in enumerate(plan.results, len(specs)):
+            buffers[place] = self._computed(self._label(name), buffers[place], spec)
+        results = tuple(data.number for data in buffers[len(specs) :])
+        args = getattr(op, "args", ())
+        self.trace.steps.append(
+            Step(name, args, work, tuple(numbers), operands, results, (*specs, *plan.results))
+        )
+
+    def used(self, module: object) -> None:
+        """Variables go by their paths in the outermost module that is called."""
+        if isinstance(module, tree.Branch) and id(module) not in self._modules:
+            with unobserved():
+                modules, variables = tree.contents(module)
+            self._modules |= {id(member): member for member in modules.values()}
+            for path, variable in variables.items():
+                self._paths.setdefault(id(variable), path)
+
+    def read(self, variable: Value, data: Buffer) -> Buffer:
+        number = self.number(data, variable._spec, self._paths.get(id(variable)))
+        return _Known(data, self.trace, number)
+
+    def created(self, variable: Value, data: Buffer) -> None:
+        raise ExportError(f"the model makes a {type(variable).__name__} as it runs")
+
+    def assigned(self, variable: Value, data: Buffer) -> None:
+        name = self._paths.get(id(variable), f"a {type(variable).__name__}")
+        raise ExportError(
+            f"the model changes {name} as it runs, and an exported one has no state. "
+            "Take the old value as an input, and return the new one."
+        )
+
+    def advanced(self, advance: Advance, numbers: Sequence[float]) -> Sequence[float]:
+        self._drew = True
+        return numbers
+
+    def reversed(self) -> None:
+        raise ExportError("backward cannot be exported: only the inference pass is")
+
+    def left_device(self, op: str) -> None:
+        raise ExportError(
+            f"{op} cannot be exported: the example's values would be baked in. "
+            "Compute with tensors, and choose with where."
+        )
+
+    def _computed(self, label: str, data: Buffer, spec: Spec) -> _Known:
+        number = self._add(label, spec)
+        if self._watch is not None:
+            with unobserved():
+                self._watch(number, new(data, spec))
+        return _Known(data, self.trace, number)
+
+    def _add(self, label: str, spec: Spec) -> int:
+        self.trace.labels.append(label)
+        self.trace.specs.append(spec)
+        return len(self.trace.specs) - 1
+
+    def _label(self, name: str) -> str:
+        self._counts[name] += 1
+        return f"{name}_{self._counts[name] - 1}"

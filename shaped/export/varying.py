@@ -1,0 +1,133 @@
+"""Merging the runs of a model into one, in which what differs between them is a `Varying`.
+
+A converter sees only merged values. So whatever it writes into the file as a constant was the same
+at every size, and an attempt to treat a `Varying` as a constant is an error that names its dims.
+"""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias, final
+
+from shaped.errors import ExportError
+
+Size: TypeAlias = "int | Varying"
+Sizes: TypeAlias = tuple[Size, ...]
+
+
+class Probes(NamedTuple):
+    """The dynamic dims, and their sizes in each run."""
+
+    names: tuple[str, ...]
+    sizes: tuple[tuple[int, ...], ...]
+
+    def dim(self, position: int) -> Size:
+        """The size of one dynamic dim."""
+        size: Size = self.merge([sizes[position] for sizes in self.sizes])
+        return size
+
+    def merge(self, values: Sequence[Any]) -> Any:
+        """One value from those of each run. Tuples and dataclasses are merged member by member."""
+        first = values[0]
+        if all(isinstance(x, int) and not isinstance(x, bool) for x in values):
+            values = list(map(int, values))
+        elif all(type(x) is type(first) for x in values):
+            if isinstance(first, tuple) and all(len(x) == len(first) for x in values):
+                members = map(self.merge, zip(*values, strict=True))
+                return getattr(first, "_make", tuple)(members)
+            if dataclasses.is_dataclass(first) and not isinstance(first, type):
+                merged = object.__new__(type(first))
+                for field in dataclasses.fields(first):
+                    member = self.merge([getattr(x, field.name) for x in values])
+                    object.__setattr__(merged, field.name, member)
+                return merged
+        return values[0] if all(_same(x, first) for x in values) else Varying(self, values)
+
+
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, float) and isinstance(b, float):
+        return a.hex() == b.hex()  # So that NaN is itself.
+    return a is b or a == b
+
+
+def _operator(function: Callable[[Any, Any], Any]) -> "Callable[[Varying, Size], Size]":
+    return lambda self, other: each(function, self, other)
+
+
+@final
+class Varying:
+    """A value for each run, not all the same. Two are equal if they are in every run."""
+
+    __slots__ = ("probes", "values")
+
+    def __init__(self, probes: Probes, values: Sequence[Any]) -> None:
+        self.probes, self.values = probes, tuple(values)
+
+    @property
+    def dims(self) -> list[str]:
+        """The dims that change it."""
+        blamed = set()
+        runs = zip(self.probes.sizes, self.values, strict=True)
+        for (here, a), (there, b) in itertools.combinations(runs, 2):
+            changed = [i for i, size in enumerate(here) if size != there[i]]
+            if len(changed) == 1 and not _same(a, b):
+                blamed.add(changed[0])
+        names = self.probes.names
+        return [names[i] for i in sorted(blamed) or range(len(names))]
+
+    def refuse(self, what: str = "a number or setting") -> NoReturn:
+        """Raise the error for a value that would have to be baked into the file."""
+        dims = " and ".join(self.dims)
+        raise ExportError(
+            f"it is given {what} that Python worked out from the size of {dims}, and which "
+            "would be baked in. Compute it with tensors, as mean and arange do, or leave "
+            f"{dims} out of dynamic."
+        )
+
+    __add__ = __radd__ = _operator(operator.add)
+    __mul__ = __rmul__ = _operator(operator.mul)
+    __sub__, __rsub__ = _operator(operator.sub), _operator(lambda a, b: b - a)
+
+    def __neg__(self) -> Size:
+        return 0 - self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Varying) and self.values == other.values
+
+    def __hash__(self) -> int:
+        return hash(self.values)
+
+    def _as_constant(self, *others: object) -> NoReturn:
+        self.refuse()
+
+    __bool__ = __index__ = __float__ = __iter__ = __len__ = __getitem__ = _as_constant
+    __lt__ = __le__ = __gt__ = __ge__ = _as_constant
+
+    def __repr__(self) -> str:
+        return f"Varying{self.values}"
+
+
+def each(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function` of the operands in each run, merged."""
+    probes = next((x.probes for x in operands if isinstance(x, Varying)), None)
+    if probes is None:
+        return function(*operands)
+    columns = [x.values if isinstance(x, Varying) else [x] * len(probes.sizes) for x in operands]
+    return probes.merge(list(map(function, *columns)))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    """The number of elements."""
+    count: Size = each(lambda *factors: math.prod(factors), *sizes)
+    return count
+
+
+def fixed(value: Any) -> Any:
+    """`value`, which must be the same in every run, as must its members if it is a sequence."""
+    if isinstance(value, Varying):
+        value.refuse()
+    for member in value if isinstance(value, tuple | list) else ():
+        fixed(member)
+    return value

@@ -1,0 +1,126 @@
+"""Writing a graph as an ONNX file."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from shaped.errors import ExportError
+from shaped.export.extras import onnx_package
+from shaped.export.graph import Graph, Node, Wire
+from shaped.export.probing import Dynamic, Survey
+from shaped.export.recording import Constant
+from shaped.export.translating import translate
+from shaped.export.varying import Varying
+from shaped.nn.weights.atomic import replacing
+
+OPSET, IR_VERSION = 22, 10
+
+_INLINE_LIMIT = 2**31 - 2**26
+"""A protobuf message holds 2 GiB, and some of that is left for the nodes."""
+_SMALL = 1024
+"""Weights of fewer bytes always stay in the model's own file."""
+_ALIGNMENT = 2**16
+"""Large weights start at multiples of this, so that they can be mapped into memory."""
+
+
+def onnx(
+    model: Callable[..., object],
+    example: object,
+    path: str | os.PathLike[str],
+    *,
+    dynamic: Dynamic = (),
+    out_scale: Mapping[str, float] | None = None,
+    external_data: bool | None = None,
+) -> None:
+    """Write the inference pass of a module or function as an ONNX file.
+
+    `example` is a tensor, or a tuple of the model's arguments. The `dynamic` dims may have any size
+    in the file, and the model is run at several to learn how. `out_scale`, from `calibrate`, asks
+    for int8. With `external_data`, the default from 2 GB, the weights go to `path` + ".data".
+
+    It raises `ExportError`, and writes nothing, if an op or a dynamic dim cannot be exported.
+    """
+    onnx_package()
+    target = Path(path)
+    write(translate(Survey("onnx", model, example, dynamic), out_scale), target, external_data)
+
+
+def write(graph: Graph, path: Path, external_data: bool | None = None) -> None:
+    """Check the graph, and then replace the file, and that of its weights if they have one."""
+    model = _without_weights(graph)
+    if external_data is None:
+        external_data = sum(x.spec.layout.nbytes for x in graph.weights.values()) > _INLINE_LIMIT
+    beside = path.with_name(f"{path.name}.data")
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(replacing(path))
+        data = stack.enter_context(replacing(beside)) if external_data else None
+        for name, weight in graph.weights.items():
+            _store(model.graph.initializer.add(name=name), weight, data, beside.name)
+        file.write(model.SerializeToString())
+        file.flush()  # So that a full disk shows before the old weights are replaced.
+
+
+def _without_weights(graph: Graph) -> Any:
+    """The model, checked. The checker needs only the weights' types, so they pass as inputs."""
+    package = onnx_package()
+    helper = package.helper
+    weights = [Wire(name, x.spec.dtype, x.spec.layout.sizes) for name, x in graph.weights.items()]
+    body = helper.make_graph(
+        [_node(node) for node in graph.nodes],
+        "shaped",
+        [_declared(graph, x) for x in (*graph.inputs, *weights)],
+        [_declared(graph, y) for y in graph.outputs],
+        [package.numpy_helper.from_array(x, name) for name, x in graph.literals.items()],
+    )
+    model = helper.make_model(
+        body,
+        producer_name="shaped",
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+    )
+    try:
+        package.checker.check_model(model, full_check=True)
+    except (package.checker.ValidationError, package.shape_inference.InferenceError) as error:
+        raise ExportError(f"ONNX's checker refuses the graph: {error}") from None
+    del model.graph.input[len(graph.inputs) :]
+    return model
+
+
+def _node(node: Node) -> Any:
+    attributes = {
+        key: _element_type(value) if isinstance(value, type) else value
+        for key, value in node.attributes.items()
+    }
+    make = onnx_package().helper.make_node
+    return make(node.op, node.inputs, node.outputs, node.outputs[0], **attributes)
+
+
+def _declared(graph: Graph, x: Wire) -> Any:
+    shape = [
+        graph.symbols.setdefault(size, f"{x.name}.{axis}") if isinstance(size, Varying) else size
+        for axis, size in enumerate(x.shape)
+    ]
+    return onnx_package().helper.make_tensor_value_info(x.name, _element_type(x.dtype), shape)
+
+
+def _element_type(dtype: Any) -> int:
+    return int(onnx_package().helper.np_dtype_to_tensor_dtype(np.dtype(dtype.type)))
+
+
+def _store(tensor: Any, weight: Constant, data: IO[bytes] | None, location: str) -> None:
+    """Fill in an initializer. Only one weight is in the host's memory at a time."""
+    tensor.data_type = _element_type(weight.spec.dtype)
+    tensor.dims.extend(weight.spec.layout.sizes)
+    raw = np.ascontiguousarray(weight.array()).reshape(-1).view(np.uint8)
+    if data is None or raw.size < _SMALL:
+        tensor.raw_data = raw.tobytes()
+        return
+    data.write(bytes(-data.tell() % (_ALIGNMENT if raw.size > 16 * _ALIGNMENT else 64)))
+    tensor.data_location = tensor.EXTERNAL
+    for key, value in ("location", location), ("offset", data.tell()), ("length", raw.size):
+        tensor.external_data.add(key=key, value=str(value))
+    data.write(raw.data)

@@ -1,0 +1,240 @@
+"""Dynamic dims: a file is right at sizes that the export never saw, or it is not written."""
+
+from itertools import cycle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shaped
+from shaped import Dim, ExportError, Sum, export, f32, nn
+from tests.peers.export.serving import CPU, normal, served
+
+
+class Batch(Dim): ...
+
+
+class Seq(Dim): ...
+
+
+class Past(Dim): ...
+
+
+class Hidden(Dim): ...
+
+
+class Height(Dim): ...
+
+
+class Width(Dim): ...
+
+
+def stream(batch, seq):
+    return normal(Batch(batch), Seq(seq), Hidden(8))
+
+
+def positions(x):
+    return x.device.arange(x.shape[1])
+
+
+def heads(x):
+    q = x.split(Hidden, into=(2, 4)).transpose(1, 2)
+    return shaped.attention(q, q, q, causal=True).transpose(1, 2).merge(2, 3)
+
+
+def masked_by_hand(x):
+    seq = int(x.shape[1])
+    scores = x @ x.mT
+    future = CPU.ones((seq, seq), shaped.bool_).triu(1)
+    return scores.masked_fill(future, -np.inf).softmax(-1) @ x
+
+
+TABLE = CPU.tensor(np.arange(300 * 8).reshape(300, 8) / 100, f32)
+
+PROGRAMS = {
+    "merge and split": lambda x: x.merge(Batch, Seq).relu().split(0, into=x.shape[:2]),
+    "merge all": lambda x: x.transpose(0, 1).reshape((-1,)),
+    "reshape": lambda x: x.reshape((len(x), -1)).reshape((len(x), x.shape[1] * 2, 4)),
+    "heads": heads,
+    "mask": masked_by_hand,
+    "last": lambda x: x[:, -1],
+    "last by size": lambda x: x[len(x) - 1, x.shape[1] - 1],
+    "differences": lambda x: x[:, 1:] - x[:, :-1],
+    "window": lambda x: x[:, -5:].var(Seq, correction=0),
+    "half": lambda x: x[:, : x.shape[1] // 2].sum(Seq),
+    "every third": lambda x: positions(x[::-1, ::3]),
+    "clipped far out": lambda x: (x[:, :100].var(Seq, correction=0), positions(x[:, :100]), x),
+    "beyond": lambda x: x[:, 100:].sum(Seq),
+    "narrow": lambda x: x.narrow(Seq, x.shape[1] - 1, 1),
+    "table": lambda x: x + TABLE[: x.shape[1]],
+    "arange": lambda x: x + TABLE.take(0, positions(x)),
+    "arange of a product": lambda x: CPU.arange(len(x) * x.shape[1] + 3),
+    "arange of a sum": lambda x: CPU.arange(len(x) + x.shape[1]),
+    "offset": lambda x: positions(x) + len(x),
+    "broadcast": lambda x: x.mean(Batch, Seq).broadcast_like(x),
+    "zeros": lambda x: x.concat(CPU.zeros((x.shape[0], 1, x.shape[2])), Seq),
+    "flat argmax": lambda x: x.argmax(),
+    "std": lambda x: x.std(),
+    "roll": lambda x: x.roll(-1, Seq).roll(-1),
+    "einsum": lambda x: shaped.einsum("bqd,bkd->bqk", x, x),
+    "edge padding": lambda x: x.pad((2, 1), "replicate", axis=Seq),
+    "group norm": lambda x: nn.GroupNorm(2, Hidden(8), affine=False)(x.mT),
+    "decoding": lambda x: shaped.attention(x[:, -2:], x, x, causal=True),
+    "blind queries": lambda x: shaped.attention(x, x[:, :2], x[:, :2], causal=True),
+}
+
+
+@pytest.mark.parametrize(("name", "example"), [*zip(PROGRAMS, cycle([(1, 1), (4, 4)]))])
+def test_it_is_right_at_other_sizes(name, example, tmp_path):
+    file = served(tmp_path, PROGRAMS[name], stream(*example), dynamic=(Batch, Seq))
+    for sizes in (1, 1), (7, 1), (1, 9), (8, 8), (3, 40), (2, 151):
+        file.agrees(PROGRAMS[name], stream(*sizes))
+
+
+def stale():
+    kept = {}
+    return lambda x: x + kept.setdefault("mean", x.mean()) * len(kept)
+
+
+BAKED = {
+    "a divisor": (lambda x: x.sum(Batch) / len(x), "div cannot be exported.*size of Batch,"),
+    "a root": (lambda x: x * x.shape[1] ** -0.5, "mul cannot be exported.*size of Seq,"),
+    "a count": (lambda x: x / x.size, "size of Batch and Seq,"),
+    "a slope": (lambda x: x.leaky_relu(1 / len(x)), "leaky_relu cannot.*size of Batch,"),
+    "a fill": (lambda x: CPU.full((2,), x.shape[1]), "full cannot.*size of Seq,"),
+    "an array": (lambda x: CPU.tensor(np.arange(x.shape[1])), "a tensor.*size of Seq,"),
+    "an array's value": (lambda x: x + CPU.tensor(float(len(x))), "a tensor.*size of Batch,"),
+    "a literal": (lambda x: x.reshape((3, -1, 8)) + CPU.ones((3, 5, 8)), "Batch.*3 is baked in"),
+    "a loop": (lambda x: sum(x.unbind(Seq)), "other ops at Seq=6"),
+    "a branch": (lambda x: x.relu() if len(x) < 50 else x.tanh(), "other ops at Batch=67"),
+    "a branch at 1": (lambda x: x.squeeze(0) if len(x) == 1 else x, "other ops at Batch=1"),
+    "a limit": (lambda x: CPU.arange(min(x.shape[1], 10)), "arange cannot.*size of Seq,"),
+    "nearly a third": (lambda x: x[:, : int(0.337 * x.shape[1])], "index cannot.*size of Seq,"),
+    "a remainder": (lambda x: x[:, x.shape[1] % 4 :], "index cannot.*size of Seq,"),
+    "a step": (lambda x: x[:, :: len(x)], "index cannot.*size of Batch,"),
+    "an axis": (lambda x: x.sum(len(x) % 2), "sum cannot.*size of Batch,"),
+    "a power": (lambda x: x ** (2 + len(x) % 2), "pow cannot.*size of Batch,"),
+    "a cache": (stale(), "other ops at Batch=4.*keeps a tensor"),
+}
+
+
+@pytest.mark.parametrize("name", BAKED)
+def test_a_size_that_is_baked_in_is_refused_by_name(name, tmp_path):
+    program, wording = BAKED[name]
+    with pytest.raises(ExportError, match=wording):
+        export.onnx(program, stream(3, 5), tmp_path / "model.onnx", dynamic=(Batch, Seq))
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_a_dynamic_dim_counts_as_baked(tmp_path):
+    program = BAKED["a root"][0]
+    served(tmp_path, program, stream(3, 5), dynamic=Batch).agrees(program, stream(9, 5))
+
+
+def test_a_range_has_its_ends_tried_and_nothing_beyond(tmp_path):
+    def program(x):
+        return x.relu() if 1 < x.shape[1] <= 200 else x.tanh()
+
+    served(tmp_path, program, stream(3, 5), dynamic={Seq: (2, 200)}).agrees(program, stream(3, 99))
+    with pytest.raises(ExportError, match="other ops at Seq=201"):
+        served(tmp_path, program, stream(3, 5), dynamic={Seq: (2, 201)})
+    with pytest.raises(ExportError, match="fails at Seq=301, which is in its range"):
+        served(tmp_path, PROGRAMS["table"], stream(3, 5), dynamic={Seq: (1, 301)})
+
+
+def test_a_loop_is_unrolled_while_the_batch_stays_dynamic(tmp_path):
+    model = nn.LSTM(Hidden(8), Width(4), bidirectional=True)
+    file = served(tmp_path, model, stream(1, 3), dynamic=(Batch,))
+    x = stream(5, 3)
+    y, state = model(x)
+    file.agrees(lambda x: (y, *state), x)
+
+
+def test_a_cache_grows_from_nothing_with_a_mask_over_both(tmp_path):
+    layer = nn.MultiHeadAttention(Hidden(8), 2)
+
+    def step(x, keys, values, padding):
+        past = nn.KVCache(keys.rename(Past, Seq), values.rename(Past, Seq))
+        y, cache = layer.extend(x, past, key_padding_mask=padding.rename(1, Seq))
+        return y, *cache
+
+    def arguments(batch, past, seq):
+        cache = (normal(Batch(batch), 2, Past(past), 4) for _ in "kv")
+        return stream(batch, seq), *cache, normal(Batch(batch), Sum[Past, Seq](past + seq)) > 0
+
+    file = served(tmp_path, step, arguments(1, 3, 1), dynamic=(Batch, Past, Seq))
+    for sizes in (2, 0, 6), (3, 20, 1), (1, 9, 9):
+        file.agrees(step, *arguments(*sizes))
+
+
+def test_images_of_any_size(tmp_path):
+    body = nn.Conv2d(Hidden(3), Past(4), 3, stride=2, padding=1) >> nn.BatchNorm2d(Past(4))
+
+    def model(x):
+        y = body(x).max_pool2d(3, stride=2, ceil_mode=True)
+        larger = y.upscale2d(scale_factor=2), y.upscale2d(scale_factor=1.5, mode="bilinear")
+        return *larger, nn.MaxPoolGlobal()(y), y.merge(Height, Width).var(-1)
+
+    def image(batch, height, width):
+        return normal(Batch(batch), Hidden(3), Height(height), Width(width))
+
+    file = served(tmp_path, model, image(1, 16, 16), dynamic=(Batch, Height, Width))
+    for sizes in (2, 9, 31), (3, 40, 12):
+        file.agrees(model, image(*sizes))
+
+
+def test_a_dim_that_must_be_a_multiple(tmp_path):
+    def patches(x):
+        count = x.shape[1] // 16
+        return x.split(Seq, into=(count, 16)).mean(2) + TABLE[:count]
+
+    file = served(tmp_path, patches, stream(2, 32), dynamic=(Batch, Seq))
+    file.agrees(patches, stream(3, 160))
+
+
+def test_indices_into_a_dynamic_axis(tmp_path):
+    def last(x, ends):
+        return x.mT.pick(Seq, ends.broadcast_to((x.shape[0], x.shape[2])))
+
+    def arguments(*ends):
+        return stream(len(ends), max(ends) + 1), CPU.tensor(ends).named(Batch)
+
+    served(tmp_path, last, arguments(8, 2), dynamic=(Batch, Seq)).agrees(last, *arguments(1, 30, 4))
+
+
+BOUNDS = st.none() | st.integers(-12, 12)
+
+
+@settings(max_examples=25)
+@given(BOUNDS, BOUNDS, st.sampled_from([None, 2, 3, -1, -2]))
+def test_any_slice_is_pythons_at_any_size(tmp_path_factory, start, stop, step):
+    def program(x):
+        return x[start:stop:step], CPU.arange(len(x[start:stop:step]))
+
+    folder = tmp_path_factory.mktemp("slice")
+    file = served(folder, program, CPU.arange(Seq(5)), dynamic=(Seq,))
+    for size in range(1, 30):
+        part, count = file(CPU.arange(Seq(size)))
+        assert part.tolist() == list(range(size))[start:stop:step]
+        assert count.tolist() == list(range(len(part)))
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "error", "wording"),
+    [
+        ((Past,), ExportError, r"Past has no axis in the example: x \(Batch=3"),
+        ((Seq,), ExportError, "Seq has several sizes"),
+        ((Batch(3),), TypeError, r"takes dim names, such as \(Batch,\), not Batch\(3\)"),
+        (("Batch",), TypeError, "takes dim names"),
+        ((int,), TypeError, "takes dim names"),
+        ((shaped.One,), ValueError, "One cannot be dynamic"),
+        ((Batch, type("Batch", (Dim,), {})), ExportError, "two dynamic dims are called Batch"),
+        ({Batch: (4, 8)}, ValueError, r"around the example's 3, not \(4, 8\)"),
+        ({Batch: (1, 9, 8)}, ValueError, "the range of Batch"),
+        ({Batch: 8}, ValueError, "the range of Batch"),
+    ],
+)
+def test_bad_dynamic_dims(dynamic, error, wording, tmp_path):
+    with pytest.raises(error, match=wording):
+        served(tmp_path, lambda x, y: x, (stream(3, 5), stream(3, 6)), dynamic=dynamic)
