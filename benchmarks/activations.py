@@ -125,6 +125,7 @@ def main() -> None:
     threads = harness.thread_count()
     torch.set_num_threads(threads)
     device, power = shaped.Cpu(threads=threads), 18 if threads == 1 else 24
+    rounds, turn = (9, 0.01) if threads == 1 else (5, 0.1)
     source, target = torch.ones(2**power), torch.zeros(2**power)
     copiers = {
         "in parallel": lambda: target.copy_(source),
@@ -142,7 +143,7 @@ def main() -> None:
             check(name, runs)
             if runs is forward and OPS[name].cheap:
                 runs |= copiers
-            times = harness.race(runs, rounds=9 if threads == 1 else 5, turn=0.01)
+            times = harness.race(runs, rounds=rounds, turn=turn)
             for peer, title in (("torch", "PyTorch"), ("jax", "JAX")):
                 ratio = times[peer] / times["shaped"]
                 speedups.setdefault(f"{mode}, against {title}", {})[name] = ratio

@@ -17,7 +17,7 @@ import numpy as np
 Real: TypeAlias = Any
 
 TARGET = Path(__file__).parent.parent / "shaped/backends/llvm/math/coefficients.py"
-TYPES = {"float": np.float32, "double": np.float64}
+TYPES: dict[str, Any] = {"float": np.float32, "double": np.float64}
 POINTS = 400
 
 
@@ -123,7 +123,8 @@ def _entry(element: str, values: list[Real], note: str = "") -> Iterator[str]:
 
 
 def _polynomials(name: str, fit: Fit) -> Iterator[str]:
-    above, below = [], []
+    above: list[str] = []
+    below: list[str] = []
     spans = fit.span, fit.wide_span or fit.span
     for element, degree, (low, high) in zip(TYPES, fit.degrees, spans, strict=True):
         # Chebyshev's nodes, which crowd towards the ends as the error's peaks do.
