@@ -59,7 +59,7 @@ class Pointwise:
         if len(tensors) <= self.conditions or not all(is_tensor[: self.conditions]):
             raise not_a_tensor(self.name, numbers[0] if numbers else None)
         dtype = tensors[-1]._spec.dtype
-        passed = [as_number(self.name, value, dtype) for value in numbers]
+        passed = [as_number(self.name, value, dtype, or_tensor=True) for value in numbers]
         return apply(self.op(*is_tensor), tensors, passed)
 
 
@@ -108,13 +108,15 @@ def passed_as(dtype: Dtype) -> Dtype:
     return f64 if issubclass(dtype, Floating) else i64
 
 
-def as_number(op: str, value: Any, dtype: Dtype) -> float:
-    """`value` as a Python number that `dtype` can hold."""
+def as_number(op: str, value: Any, dtype: Dtype, *, or_tensor: bool = False) -> float:
+    """`value` as a Python number that `dtype` can hold. `or_tensor` says that one would also do."""
     floating = issubclass(dtype, Floating)
     if floating and isinstance(value, float):
         return value
     if not isinstance(value, int | number_types.Real | np.bool_):
-        raise not_a_tensor(op, value)
+        if or_tensor:
+            raise not_a_tensor(op, value)
+        raise TypeError(f"{op}: expected a number, not {type(value).__name__}")
     if floating:
         return float(value)
     allowed = range(2) if dtype is bool_ else dtypes.integer_range(dtype)
@@ -174,7 +176,7 @@ def binary(
             return lifted(x, other)
         if isinstance(other, Value):
             return apply(both, (x, other))
-        return apply(left, (x,), (as_number(name, other, x._spec.dtype),))
+        return apply(left, (x,), (as_number(name, other, x._spec.dtype, or_tensor=True),))
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc

@@ -90,6 +90,8 @@ def test_bad_settings_and_operands():
         nn.LeakyReLU(np.nan)
     with pytest.raises(TypeError, match="slope must be a number, not Tensor"):
         x.leaky_relu(x)
+    with pytest.raises(TypeError, match="full: expected a number, not Tensor"):
+        x.device.full((2,), x)
     with pytest.raises(TypeError, match="slope"):
         x.leaky_relu()
     with pytest.raises(TypeError, match="ReLU: expected a tensor, not ndarray"):
