@@ -2,7 +2,7 @@
 
 from shaped.formulas.activations import logsigmoid
 from shaped.formulas.formula import pointwise
-from shaped.formulas.rows import centred, log_softmax, mean, root
+from shaped.formulas.rows import centred, log_softmax, log_total, mean, root
 from shaped.ir.scalar import (
     Scalar,
     checked,
@@ -37,7 +37,7 @@ def cross_entropy(
         return chosen if smoothing is None else (1 - smoothing) * chosen + smoothing * mean(value)
 
     if weight is None:
-        loss = log(fold_sum(exp(centred(x)))) - expected(centred(x))
+        loss = log_total(centred(x)) - expected(centred(x))
     else:
         loss = -expected(weighted(weight, log_softmax(x)))
     return where(label == ignored, 0, loss)

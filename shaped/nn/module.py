@@ -60,10 +60,9 @@ class Maps(Protocol[X_contra, Y_co]):
 
 
 class Plain(Maps[X_contra, Y_co], Protocol):
-    """A module that is no `Layer`, so that its `forward` is all that types it."""
+    """A module that its `forward` alone types: no `Layer`, or one whose ports are `Whole`."""
 
-    @property
-    def _has_ports(self) -> Literal[False]: ...
+    def _is_plain(self) -> Literal[True]: ...
 
 
 class _Lead(Dim):
@@ -92,7 +91,8 @@ class Module(Stateful):
 
     __slots__ = ()
     if TYPE_CHECKING:
-        _has_ports: Literal[False]
+
+        def _is_plain(self) -> Literal[True]: ...
 
     @property
     def __call__(self: _HasForward[Forward]) -> Forward:
@@ -153,7 +153,11 @@ class Layer(Module, Generic[Takes, Gives]):
     __slots__ = ()
 
     if TYPE_CHECKING:
-        _has_ports: Literal[True]  # type: ignore[assignment]
+
+        @overload  # type: ignore[override, no-overload-impl]
+        def _is_plain(self: "Layer[Whole[X], Whole[Y]]") -> Literal[True]: ...
+        @overload
+        def _is_plain(self) -> bool: ...
 
         # Ports that are equal, or of which one takes anything.
         @overload  # type: ignore[override, no-overload-impl]

@@ -149,7 +149,8 @@ def declared(forward: Callable[..., object]) -> Ports:
 
 def _annotated_port(annotation: Any) -> Port:
     annotation = getattr(annotation, "__value__", annotation)  # A `type` statement's alias.
-    if typing.get_origin(annotation) is not Tensor:
+    origin = typing.get_origin(annotation)
+    if not (isinstance(origin, type) and issubclass(origin, Tensor)):
         return ()
     port: list[PortAxis] = []
     for axis in reversed(typing.get_args(typing.get_args(annotation)[0])):

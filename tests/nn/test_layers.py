@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shaped
-from shaped import Cpu, Dim, DtypeError, OutOfMemory, ShapeError, Sum, bf16, f16, f64, nn
+from shaped import Cpu, Dim, DtypeError, OutOfMemory, ShapeError, Sum, bf16, f16, f64, nn, optim
 from shaped.formulas import quantiles
 from shaped.tensor.lifting import Pointwise
 
@@ -214,3 +214,35 @@ def test_einsum_is_numpys(data):
     arrays = [rng.integers(-5, 6, [sizes[letter] for letter in term]) for term in terms]
     y = shaped.einsum(equation, *map(PLAIN.tensor, arrays))
     np.testing.assert_array_equal(y.numpy(), np.einsum(equation, *arrays), strict=True)
+
+
+def test_a_replayed_step_updates_parameters_and_statistics_as_an_eager_one_does():
+    def trained(wrap):
+        shaped.seed(1)
+        model = (
+            nn.Embedding(7, E, padding_idx=0)
+            >> nn.TransformerEncoderLayer(E, 2, 8)
+            >> nn.Flatten(Key(12))
+            >> nn.BatchNorm1d(Key(12), momentum=None)
+        )
+        opt = optim.SGD(model, lr=0.1)
+
+        @wrap
+        def step(ids):
+            logits = model.forward_mut(ids)
+            opt.update(nn.cross_entropy(logits, logits.categorical()).backward())
+
+        for _ in range(3):
+            step(Cpu().normal((6, 3, 7)).argmax(-1))
+        return model.parameters() | model.buffers()
+
+    eager, replayed = trained(lambda step: step), trained(shaped.jit)
+    assert replayed["3.num_batches_tracked"].item() == 3
+    for path, x in eager.items():
+        np.testing.assert_allclose(replayed[path], x, 1e-3, 1e-4, err_msg=path)
+
+
+def test_a_norm_of_an_untraced_input_still_trains(dev):
+    norm, x = nn.LayerNorm(2, eps=0), dev.tensor([[1.0, 3.0], [5.0, 0.0], [0.0, 1.0]])
+    grads = norm.forward_mut(x).sum().backward()
+    np.testing.assert_allclose([grads[norm.weight], grads[norm.bias]], [[-1, 1], [3, 3]], 1e-6)

@@ -1,9 +1,10 @@
-"""Normalisation, for the modules in `nn`. Each is one kernel.
+"""Normalisation, for the modules in `nn`. Each reads and writes its tensor in one kernel.
 
 `parameters` is a weight and a bias, a weight alone, or nothing.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,11 +14,11 @@ from shaped.dims import Shape, describe, describe_dim
 from shaped.dtypes import Floating, f64
 from shaped.errors import ShapeError
 from shaped.formulas.norms import Moments, affine, running
-from shaped.ir.scalar import Scalar, fold_sum, number
+from shaped.ir.scalar import Scalar, element, fold_sum, number
 from shaped.tensor.dispatch import apply, apply_all
 from shaped.tensor.ops.views import regrouped
-from shaped.tensor.plan import Plan, Specs, operation
-from shaped.tensor.sweep import Places, Sweep, elements, per_point, per_row, suffix
+from shaped.tensor.plan import Needs, Plan, Rule, Specs, operation
+from shaped.tensor.sweep import Output, Places, Sweep, elements, per_point, per_row, suffix
 from shaped.tensor.value import Value, spec_of
 
 
@@ -43,7 +44,7 @@ def rms_norm(x: Value, dim: int, parameters: Sequence[Value], eps: float) -> Val
 def _last_axis(specs: Specs, name: str, dim: int, centred: bool) -> Plan:
     space = _with_dim(name, specs, -1, dim)
     last = (len(space) - 1,)
-    return _normalizing(name, specs, space, last, last, centred).plan(specs)
+    return _Norm(name, specs, space, last, last, centred).plan(specs)
 
 
 def group_norm(
@@ -59,7 +60,7 @@ def group_norm(
 
 @operation
 def _group_norm(specs: Specs) -> Plan:
-    return _normalizing("GroupNorm", specs, specs[0].shape, (2, 3), (1, 2), True).plan(specs)
+    return _Norm("GroupNorm", specs, specs[0].shape, (2, 3), (1, 2), True).plan(specs)
 
 
 def batch_norm(x: Value, channels: int, parameters: Sequence[Value], eps: float) -> Value:
@@ -93,35 +94,52 @@ def _batch_norm(specs: Specs, channels: int, tracking: bool) -> Plan:
             f"batch statistics need more than one value for each channel, not {describe(space)}"
         )
         raise ShapeError(name, problem, space)
-    sweep = _normalizing(name, specs[:-3] if tracking else specs, space, folded, (1,), True)
+    norm = _Norm(name, specs[:-3] if tracking else specs, space, folded, (1,), True)
     if not tracking:
-        return sweep.plan(specs)
-    x, *_, mean, variance, batches = elements(specs)
-    updated = running(Moments(mean, variance), Moments.of(x, True), number(1, dtype), batches)
-    return dataclasses.replace(
-        sweep,
-        places=(*sweep.places, (1,), (1,), ()),
-        outputs=(*sweep.outputs, *(per_row(new, dtype, space, folded, False) for new in updated)),
+        return norm.plan(specs)
+    *_, mean, variance, batches = elements(specs)
+    updated = running(Moments(mean, variance), norm.moments, number(1, dtype), batches)
+    sweep = dataclasses.replace(
+        norm.sweep,
+        places=(*norm.sweep.places, (1,), (1,), ()),
+        outputs=(
+            *norm.sweep.outputs,
+            *(per_row(new, dtype, space, folded, False) for new in updated),
+        ),
         numbers=(f64, f64),
-    ).plan(specs)
+    )
+    return norm.plan(specs, sweep)
 
 
 def fixed_batch_norm(
     x: Value, mean: Value, variance: Value, parameters: Sequence[Value], eps: float
 ) -> Value:
-    """Standardizes each channel, of axis 1, by statistics that are given."""
-    return apply(_fixed_batch_norm(), (x, mean, variance, *parameters), (eps,))
+    """Standardizes each channel, of axis 1, by statistics that are given.
+
+    Each channel's factor is found first. The pass over `x` then takes no root, and is pointwise,
+    so that it can fuse with its neighbours.
+    """
+    factor = apply(_channel_factor(), (variance, *parameters[:1]), (eps,))
+    return apply(_fixed_batch_norm(), (x, mean, factor, *parameters[1:]))
+
+
+@operation
+def _channel_factor(specs: Specs) -> Plan:
+    """It is stored unrounded, as half types compute."""
+    (variance, *weight), shape = elements(specs), specs[0].shape
+    factor = affine(Moments(None, variance).scale(number(0, variance.dtype)), *weight)
+    out = per_point(factor, factor.dtype, shape)
+    return Sweep("BatchNorm", shape, ((0,),) * len(specs), (out,), numbers=(f64,)).plan(specs)
 
 
 @operation
 def _fixed_batch_norm(specs: Specs) -> Plan:
     space = _with_dim("BatchNorm", specs, 1, specs[1].shape[0])
-    dtype = dtypes.common("BatchNorm", *(spec.dtype for spec in specs))
-    x, mean, variance, *parameters = elements(specs)
-    value = affine(Moments(mean, variance).standardized(x, number(0, dtype)), *parameters)
+    dtype = dtypes.common("BatchNorm", specs[0].dtype, specs[1].dtype)
+    x, mean, *parameters = elements(specs)
     places = suffix(space, space), *[(1,)] * (len(specs) - 1)
-    out = per_point(value, dtype, space)
-    return Sweep("BatchNorm", space, places, (out,), numbers=(f64,)).plan(specs)
+    out = per_point(affine(x - mean, *parameters), dtype, space)
+    return Sweep("BatchNorm", space, places, (out,)).plan(specs)
 
 
 def _with_dim(name: str, specs: Specs, axis: int, dim: int) -> Shape:
@@ -137,27 +155,62 @@ def _with_dim(name: str, specs: Specs, axis: int, dim: int) -> Shape:
     return tuple(shape)
 
 
-def _normalizing(
-    name: str, specs: Specs, space: Shape, folded: Places, along: Places, centred: bool
-) -> Sweep:
+class _Norm:
     """Standardizes over the `folded` axes, and applies parameters that lie `along` some axes."""
-    dtype = dtypes.common(name, *(spec.dtype for spec in specs))
-    (x, *parameters), eps = elements(specs), number(0, dtype)
-    moments = Moments.of(x, centred)
-    z = moments.standardized(x, eps)
-    # A sweep sums a gradient over the axes that its operand was stretched on, but for folded ones.
-    is_per_row = all(space[axis] == 1 for axis in folded if axis in along)
 
-    def pullback(g: Scalar, *_: Scalar) -> Sequence[Scalar]:
-        shares = [fold_sum(term) if is_per_row else term for term in (g * z, g)]
-        return moments.pullback(affine(g, *parameters[:1]), x, eps), *shares
+    def __init__(
+        self, name: str, specs: Specs, space: Shape, folded: Places, along: Places, centred: bool
+    ) -> None:
+        self.specs, self.along = specs, along
+        self.dtype = dtypes.common(name, *(spec.dtype for spec in specs))
+        (self.x, *parameters), self.eps = elements(specs), number(0, self.dtype)
+        self.moments = Moments.of(self.x, centred)
+        y = affine(self.moments.standardized(self.x, self.eps), *parameters)
+        places = suffix(space, space), *[along] * len(parameters)
+        outputs = (per_point(y, self.dtype, space),)
+        self.sweep = Sweep(name, space, places, outputs, folded, numbers=(f64,))
 
-    return Sweep(
-        name,
-        space,
-        places=(suffix(space, space), *[along] * len(parameters)),
-        outputs=(per_point(affine(z, *parameters), dtype, space),),
-        folded=folded,
-        numbers=(f64,),
-        pullback=pullback,
-    )
+    def plan(self, specs: Specs, sweep: Sweep | None = None) -> Plan:
+        """The plan of the sweep, or of one that also gives statistics, which get no gradient."""
+        forward = (sweep or self.sweep).plan(specs)
+        plan = Plan(forward.results, forward.primitive, self._rule)
+        plan.differentiable[1:] = [False] * (len(plan.results) - 1)
+        return plan
+
+    def _rule(self, needs: Needs, result: int) -> Rule:
+        """One kernel where each parameter belongs to one row, and else two.
+
+        The second sums over other axes than the first, which hands it each row's statistics.
+        """
+        forward, saved = self.sweep, len(self.specs[:2])
+        space, (every, *_), title = forward.space, forward.places, f"{forward.title}_backward"
+        g = element(saved, self.dtype)
+        weighted = affine(g, *elements(self.specs)[1:2])
+        dx = per_point(self.moments.pullback(weighted, self.x, self.eps), self.dtype, space)
+        places = (*forward.places[:saved], every)
+        summed = tuple(axis for axis in every if axis not in self.along)
+
+        def parameters(g: Scalar, z: Scalar) -> tuple[Output, ...]:
+            totals = (per_row(fold_sum(x), self.dtype, space, summed, False) for x in (g * z, g))
+            return tuple(totals)[: len(self.specs) - 1]
+
+        second = None
+        if not any(needs[1:]):
+            more: tuple[Output, ...] = ()
+        elif summed == forward.folded:
+            more = parameters(g, self.moments.standardized(self.x, self.eps))
+        else:
+            row = [x for x in (self.moments.scale(self.eps), self.moments.mean) if x is not None]
+            more = tuple(per_row(x, x.dtype, space, forward.folded, True) for x in row)
+            x, g, scale, *mean = (element(i, self.dtype) for i in range(2 + len(row)))
+            totals = parameters(g, (x - mean[0] if mean else x) * scale)
+            second = Sweep(title, space, (every,) * (2 + len(row)), totals, summed)
+        first = Sweep(title, space, places, (dx, *more), forward.folded, numbers=(f64,))
+
+        def pull(g: Value, kept: Sequence[Value], numbers: Sequence[float]) -> list[Value]:
+            found = apply_all(first, (*kept, g), numbers[:1])
+            if second is not None:
+                found[1:] = apply_all(second, (kept[0], g, *found[1:]))
+            return list(itertools.compress(found, needs))
+
+        return Rule(pull, tuple(range(saved)))

@@ -44,7 +44,7 @@ def roll(
         raise ShapeError("roll", f"needs one shift for each axis, not {shift} for {axis}", shape)
     for places, along in zip(shifts, axes, strict=True):
         at = find("roll", shape, along)
-        x = apply(_roll(at, int(as_number("roll", places, i64)) % (shape[at] or 1)), (x,))
+        x = apply(_roll(at, int(as_number("roll", places, i64))), (x,))
     return x
 
 
@@ -52,9 +52,10 @@ def roll(
 def _roll(specs: Specs, axis: int, shift: int) -> Plan:
     (x,) = specs
     out, places = x.dense(), range(x.shape[axis])
-    cut_at = len(places) - shift
+    turn = shift % (len(places) or 1)
+    cut_at = len(places) - turn
     steps = []
-    for source, target in ((places[:cut_at], places[shift:]), (places[cut_at:], places[:shift])):
+    for source, target in ((places[:cut_at], places[turn:]), (places[cut_at:], places[:turn])):
         part = replaced(x.shape, axis, len(source))
         start, read = Window.along(x.shape, axis, source, part).within(x.layout)
         end, written = Window.along(x.shape, axis, target, part).within(out.layout)
