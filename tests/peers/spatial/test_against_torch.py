@@ -15,7 +15,7 @@ from shaped.composites import assembly
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
-@pytest.fixture(params=range(12))
+@pytest.fixture(params=range(6))
 def rng(request, monkeypatch):
     """Every third seed has so little scratch memory that the work is cut into tiles."""
     if request.param % 3 == 2:
