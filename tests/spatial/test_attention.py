@@ -79,10 +79,23 @@ def test_decoding_with_a_cache_equals_one_causal_pass(dev):
         np.testing.assert_allclose(step.numpy(), whole[:, start:stop], atol=1e-6)
 
 
+@pytest.mark.parametrize(("keys", "features"), [(1, 1), (37, 64), (100, 23)])
+@pytest.mark.parametrize("additive", [False, True])
+def test_one_query(keys, features, additive):
+    q, k, v, upstream = operands((3,), 1, keys, features, 70)
+    seen = np.random.default_rng(0).random((3, 1, keys)) < np.reshape([0, 0.5, 1], (3, 1, 1))
+    mask = Cpu().tensor(np.where(seen, 0, -np.inf), f32) if additive else Cpu().tensor(seen)
+    y = shaped.attention(*(Cpu().tensor(x, f32) for x in (q, k, v)), mask=mask)
+    np.testing.assert_allclose(y.numpy(), by_hand(q, k, v, upstream, seen)[0], rtol=0, atol=2e-6)
+
+
 def test_huge_scores_do_not_overflow_and_a_nan_stays_in_its_row(dev):
     q = dev.tensor([[300.0], [-300.0], [np.nan]])
-    y = shaped.attention(q, dev.tensor([[1.0], [2.0]]), dev.tensor([[5.0], [7.0]]))
-    np.testing.assert_array_equal(y.numpy(), [[7], [5], [np.nan]])
+    k, v = dev.tensor([[1.0], [2.0]]), dev.tensor([[5.0], [7.0]])
+    for queries in q, q.unsqueeze(1):
+        np.testing.assert_array_equal(
+            shaped.attention(queries, k, v).numpy().ravel(), [7, 5, np.nan]
+        )
 
 
 def test_grouped_queries_share_their_keys(dev):

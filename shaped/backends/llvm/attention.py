@@ -5,11 +5,12 @@ query, so the softmax never combines lanes. A causal panel stops at the last key
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from shaped.backends.llvm import compiler, panels, strips
+from shaped.backends.llvm import compiler, panels, strips, vectors
 from shaped.backends.llvm.attention_weights import Scores, Style
-from shaped.backends.llvm.builder import I64, POINTER, Value
+from shaped.backends.llvm.builder import I64, POINTER, Value, Variable
 from shaped.backends.llvm.frames import KernelFunction, Launch, advanced
 from shaped.backends.llvm.strips import Matrix, Panel, Panels, lanes_of, multiply
 from shaped.backends.llvm.vectors import Access
@@ -94,17 +95,19 @@ def launch(fused: Fused) -> Launch:
         words += Panels.words(dtype, columns)
     for x in layouts:
         words += [*[0] * missing, *(stride * x.dtype.itemsize for stride in x.strides)]
-    mask = work.mask and (work.mask.dtype, Access.of(work.mask.strides[-2]))
     backward = isinstance(work, AttentionGradient)
-    code = _compile(backward, Style(dtype, mask, bool(work.dropout)))
+    single = queries == 1 and not (backward or work.dropout)
+    mask = work.mask and (work.mask.dtype, Access.of(work.mask.strides[-1 if single else -2]))
+    kernel = _Single if single else _Backward if backward else _Forward
+    code = _compile(kernel, Style(dtype, mask, bool(work.dropout)))
     per_score = ((features + values) / 2 + 24) * (1 + 2 * backward)
     cycles = math.prod(lead) * -(-queries // lanes_of(dtype)) * keys * per_score
     return Launch(code, tasks, cycles, words, grain=grain)
 
 
 @memoized()
-def _compile(backward: bool, style: Style) -> int:
-    return compiler.load((_Backward if backward else _Forward)(style))
+def _compile(kernel: Callable[[Style], KernelFunction], style: Style) -> int:
+    return compiler.load(kernel(style))
 
 
 class _Kernel(KernelFunction):
@@ -188,6 +191,44 @@ class _Forward(_Kernel):
             self._dots(weights, k, q, self.features.columns, cut, spare)
             self.softmax.weigh(weights, mask, cut, head * self.queries.columns, *seen)
             self._product(out.at(cut.start, 0), weights.mT, v, self.values, (cut.columns, seen[1]))
+
+
+class _Single(_Kernel):
+    """One query, as in decoding. It would fill one lane, so here the lanes are keys."""
+
+    def __init__(self, style: Style) -> None:
+        super().__init__(style, more_buffers=1)
+        weights = self._room(self.keys)
+        with self.loop(self.start, self.stop) as head:
+            (q, k, v, out), mask = self._operands(head)
+            with self.loop(0, self.keys, self.lanes) as key:
+                self.store(self._scores(q, k, key), weights.at(0, key).start)
+            self.softmax.weigh_row(weights, mask)
+            self._product(out, weights, v, self.values, (self.constant(1), self.keys))
+
+    def _scores(self, q: Matrix, k: Matrix, first: Value) -> Value:
+        """A vector of them. Keys past the last repeat it."""
+        kind, features = self.softmax.kind, self.features.columns
+        rows = [k.at(self.smaller(first + i, self.keys - 1), 0) for i in range(self.lanes)]
+        sums, ahead = [Variable(self.constant(0, kind)) for _ in rows], k.row_step * self.lanes
+        with self.loop(0, features, self.lanes) as j:
+            mask = vectors.first_lanes(self, features - j, self.lanes)
+            places = [x.at(0, j).start for x in (q, *rows)]
+            query, *keys = (vectors.read(self, kind, x, Access.ADJACENT, x, mask) for x in places)
+            for place, key, total in zip(places[1:], keys, sums, strict=True):
+                self.prefetch(place + ahead, level=2)
+                total.value = self.intrinsic("fmuladd", query, key, total.value)
+        return _each_summed([total.value for total in sums])
+
+
+def _each_summed(rows: list[Value]) -> Value:
+    """A vector of the sum of each of a square of vectors, by adding neighbouring lanes."""
+    f, lanes = rows[0].function, len(rows)
+    while len(rows) > 1:
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        halves = [[f.shuffle(*pair, range(i, 2 * lanes, 2)) for i in (0, 1)] for pair in pairs]
+        rows = [f.binary("fadd", even, odd) for even, odd in halves]
+    return rows[0]
 
 
 class _Backward(_Kernel):

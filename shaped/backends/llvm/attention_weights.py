@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shaped.backends.llvm import render, vectors
 from shaped.backends.llvm.builder import Type, Value, Variable
 from shaped.backends.llvm.frames import KernelFunction
-from shaped.backends.llvm.strips import Matrix, Panel, lanes_of
+from shaped.backends.llvm.strips import Matrix, Panel, across_lanes, lanes_of
 from shaped.backends.llvm.vectors import Access, computed_as
 from shaped.composites.attention import Attending
 from shaped.dtypes import Dtype, bool_, f32, f64, i32, i64
@@ -26,7 +26,7 @@ class Style(NamedTuple):
 
     dtype: Dtype
     mask: tuple[Dtype, Access] | None
-    """The mask's type, and how its queries lie."""
+    """The mask's type, and how its lanes lie."""
     dropout: bool
 
 
@@ -35,6 +35,15 @@ def _relative_weight(score: Scalar, peak: Scalar) -> Scalar:
     gap = score - where(peak == -math.inf, 0, peak)
     negligible = gap < _NEGLIGIBLE[score.dtype]
     return where(negligible, 0, scalar.exp(where(negligible, 0, gap)))
+
+
+def _reciprocal(total: Scalar) -> Scalar:
+    """A query that sees no key has weights of 0, which stay so."""
+    return 1 / where(total == 0, 1, total)
+
+
+def _larger(a: Value, b: Value) -> Value:
+    return a.function.select(a.function.compare("fcmp ogt", a, b), a, b)
 
 
 class Scores:
@@ -77,7 +86,7 @@ class Scores:
             with f.loop(0, rows) as key:
                 column[key] = weight = self._formula(_relative_weight, column[key], peak)
                 total.value = f.binary("fadd", total.value, weight)
-            factor = self._formula(lambda x: 1 / where(x == 0, 1, x), total.value)
+            factor = self._formula(_reciprocal, total.value)
             drop = self._dropout(earlier + query)
             if slopes is None:
                 with f.loop(0, rows) as key:
@@ -87,6 +96,25 @@ class Scores:
                     column, _Column(slopes.at(0, j), self.kind), real, factor, drop, rows
                 )
 
+    def weigh_row(self, scores: Matrix, mask: Matrix | None) -> None:
+        """Turn one query's raw scores into weights. They are adjacent, in whole vectors."""
+        f, row = self.f, _Column(scores.mT, self.kind)
+        peak, total = (Variable(f.constant(start, self.kind)) for start in (-math.inf, 0))
+        with f.loop(0, self.keys, self.lanes) as key:
+            real = vectors.first_lanes(f, self.keys - key, self.lanes)
+            score = f.binary("fmul", row[key], self.scale)
+            score = self._masked(score, mask and mask.at(0, key).mT, real)
+            row[key] = score = f.select(real, score, f.constant(-math.inf, self.kind))
+            peak.value = _larger(score, peak.value)
+        largest = across_lanes(_larger, peak.value)
+        with f.loop(0, self.keys, self.lanes) as key:
+            row[key] = weight = self._formula(_relative_weight, row[key], largest)
+            total.value = f.binary("fadd", total.value, weight)
+        whole = across_lanes(lambda a, b: f.binary("fadd", a, b), total.value)
+        factor = self._formula(_reciprocal, whole)
+        with f.loop(0, self.keys, self.lanes) as key:
+            row[key] = f.binary("fmul", row[key], factor)
+
     def _mask(
         self, column: "_Column", mask: Matrix | None, real: Value, first_sees: Value, rows: Value
     ) -> Value:
@@ -95,17 +123,22 @@ class Scores:
         hidden, iota = f.constant(-math.inf, self.kind), f.integers(range(self.lanes))
         with f.loop(0, rows) as key:
             score = f.binary("fmul", f.select(real, column[key], 0), self.scale)
-            if mask and self.style.mask:
-                (dtype, access), place = self.style.mask, mask.at(0, key).start
-                kind = Type(vectors.stored_as(dtype), self.lanes)
-                offsets = vectors.lane_offsets(f, mask.row_step, self.lanes)
-                given = vectors.widened(vectors.read(f, kind, place, access, offsets, real), dtype)
-                score = self._formula(attention.masked, score, given)
+            score = self._masked(score, mask and mask.at(0, key), real)
             blind = f.intrinsic("smax", key - first_sees, f.constant(-1))
             sees = iota > f.splat(f.smaller(blind, self.lanes).to("trunc", "i32"), self.lanes)
             column[key] = score = f.select(sees, score, hidden)
-            peak.value = f.select(f.compare("fcmp ogt", score, peak.value), score, peak.value)
+            peak.value = _larger(score, peak.value)
         return peak.value
+
+    def _masked(self, score: Value, mask: Matrix | None, real: Value) -> Value:
+        """`score` under the first column of `mask`, whose rows are the lanes."""
+        if mask is None or self.style.mask is None:
+            return score
+        dtype, access = self.style.mask
+        kind = Type(vectors.stored_as(dtype), self.lanes)
+        offsets = vectors.lane_offsets(self.f, mask.row_step, self.lanes)
+        given = vectors.read(self.f, kind, mask.start, access, offsets, real)
+        return self._formula(attention.masked, score, vectors.widened(given, dtype))
 
     def _pull_back(
         self,

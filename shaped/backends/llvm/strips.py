@@ -5,6 +5,7 @@ broadcast from where it lies, so its strides do not matter.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from shaped.backends.llvm import compiler, vectors
@@ -31,6 +32,14 @@ def widest_panel() -> int:
 def tile_rows(width: int) -> int:
     """How many rows are multiplied at once by a panel of `width` vectors."""
     return min(8, compiler.host().registers * 3 // 4 // width)
+
+
+def across_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    """The lanes combined by a butterfly, which leaves the result in all of them."""
+    lanes = x.type.lanes
+    for bit in reversed(range(lanes.bit_length() - 1)):
+        x = combine(x, x.function.shuffle(x, x, [lane ^ 1 << bit for lane in range(lanes)]))
+    return x
 
 
 class Matrix(NamedTuple):

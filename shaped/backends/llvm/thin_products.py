@@ -7,7 +7,7 @@ they lie, in their own type, as several long streams that are all prefetched.
 from shaped.backends.llvm import compiler, vectors
 from shaped.backends.llvm.builder import Type, Value, Variable
 from shaped.backends.llvm.frames import KernelFunction, Launch
-from shaped.backends.llvm.strips import Matrix, lanes_of
+from shaped.backends.llvm.strips import Matrix, across_lanes, lanes_of
 from shaped.backends.llvm.vectors import Access, computed_as, stored_as
 from shaped.caching import memoized
 from shaped.dtypes import Dtype, Floating, compute_type
@@ -84,10 +84,7 @@ class _Dots(KernelFunction):
         )
 
     def _store(self, terms: Value, bias: list[Value], place: Value) -> None:
-        for bit in reversed(range(self.lanes.bit_length() - 1)):
-            partner = self.shuffle(terms, terms, [lane ^ 1 << bit for lane in range(self.lanes)])
-            terms = self.binary("fadd", terms, partner)
-        total = self.lane(terms)
+        total = self.lane(across_lanes(lambda a, b: self.binary("fadd", a, b), terms))
         for x in bias:
             offset = vectors.widened(self.load(Type(stored_as(self.dtype)), x), self.dtype)
             total = self.binary("fadd", total, offset)
