@@ -145,7 +145,7 @@ class Optimizer(ABC):
 
         op = fused.update(self._rule, len(parameters), self._loss_scale is not None)
         overwrite = {i: i for i, variable in enumerate(variables) if owns_memory(variable)}
-        if observing.active:
+        if observed := bool(observing.active):
             refits = self._refits
             observing.observer().assumed(lambda: self._refits == refits)
         numbers, undo = observing.live(functools.partial(self._advance, states))
@@ -155,7 +155,9 @@ class Optimizer(ABC):
             undo()
             raise
         for variable, result in zip(variables, results, strict=True):
-            variable._rebind(result._data, variable._spec)
+            # State that was overwritten where it lay has no gradient to make stale.
+            if result._data is not variable._buffer or type(variable) is not Buffer or observed:
+                variable._rebind(result._data, variable._spec)
 
     def try_update(self, grads: Gradients, /, *, unused: Unused | None = None) -> Result[None]:
         """`update`, returning a device failure as an `Err`. Nothing has changed then."""

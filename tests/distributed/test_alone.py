@@ -59,6 +59,16 @@ def test_launched_processes_never_train_alone_by_accident(monkeypatch, name, val
         distributed.init()
 
 
+@pytest.mark.parametrize(("visible", "index"), [(None, 2), ("4,5,6", 2), ("6", 0), ("GPU-8f3a", 0)])
+def test_each_rank_takes_its_own_gpu(monkeypatch, visible, index):
+    monkeypatch.setattr(launch, "Cuda", lambda index: f"gpu {index}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert launch._own_gpu(2, "auto") == f"gpu {index}"
+    assert launch._own_gpu(2, "cpu") is None
+
+
 def test_a_launcher_of_one_process_needs_no_mpi(monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "1")
     monkeypatch.setenv("PMI_RANK", "0")

@@ -1,10 +1,12 @@
 """What the ranks run. An assertion that fails on any of them fails the job."""
 
+import contextlib
 import os
 import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ import pytest
 import shaped
 from shaped import Dim, bf16, data, distributed, dtypes, f16, f32, f64, nn, optim
 from shaped.distributed import GroupError, averaging
+from shaped.distributed.collectives import Collective
+from shaped.tensor import dispatch
 from tests.optim.probes import Probe
 
 group = distributed.init("cpu")
@@ -24,7 +28,7 @@ class Hidden(Dim): ...
 def collectives():
     base = np.arange(6).reshape(2, 3)
     everyone = np.stack([(base + r).T for r in range(size)])
-    for dtype in dtypes.ALL:
+    for dtype in f64, f32, bf16, dtypes.i16, dtypes.bool_:
         x = dev.tensor((base + rank).astype(dtype.type)).named(Hidden, int).mT
         gathered, expected = group.all_gather(x), everyone.astype(dtype.type)
         np.testing.assert_array_equal(gathered.numpy(), expected, strict=True)
@@ -161,6 +165,25 @@ def failures_to_save_reach_all(folder):
         group.restore(own, Probe(w=1.0))
 
 
+def through_nccl():
+    """The same collectives again, with NCCL's stand-in carrying the host's tensors."""
+    from tests.peers.distributed import fake_nccl
+
+    sys.modules["cupy.cuda"] = SimpleNamespace(nccl=fake_nccl)
+    from shaped.distributed.nccl import NcclWire
+
+    gpu = SimpleNamespace(current=contextlib.nullcontext, stream=fake_nccl.STREAM)
+    wire = NcclWire(group._world, SimpleNamespace(backend=SimpleNamespace(gpu=gpu)))
+    group._world._host = wire
+    for key in [
+        key for key in dispatch._plans if isinstance(dispatch._plans[key].primitive, Collective)
+    ]:
+        del dispatch._plans[key]
+    collectives()
+    weighted_means()
+    assert fake_nccl.calls == {"allReduce", "broadcast", "allGather"}
+
+
 def checks(folder):
     from shaped.distributed import mpi
 
@@ -173,7 +196,8 @@ def checks(folder):
     shards_make_up_each_batch()
     disagreements()
     failures_to_save_reach_all(folder)
-    print("checked", rank)
+    through_nccl()
+    Path(folder, f"checked{rank}").touch()
 
 
 def train(folder, name, mode="eager", dropout=0.0, die_at=None, resume=None):

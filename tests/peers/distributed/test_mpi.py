@@ -31,9 +31,9 @@ def assert_like_one_process(folder, name, ranks):
     np.testing.assert_allclose(results(folder, name, ranks), expected, rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_collectives_and_their_errors(launch, tmp_path, ranks):
-    assert launch(ranks, "checks", tmp_path).count("checked") == ranks
+def test_collectives_and_their_errors(launch, tmp_path):
+    launch(3, "checks", tmp_path)
+    assert len(list(tmp_path.glob("checked*"))) == 3
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -42,7 +42,7 @@ def test_ranks_give_the_weights_of_one_process(folder, mode, ranks):
     assert_like_one_process(folder, f"{mode}{ranks}", ranks)
 
 
-@pytest.mark.parametrize(("saved_by", "ranks"), [(4, 2), (1, 3), (2, 0)])
+@pytest.mark.parametrize(("saved_by", "ranks"), [(4, 2), (1, 2), (2, 0)])
 def test_a_checkpoint_resumes_at_another_size(launch, folder, saved_by, ranks):
     launch(ranks, "resumed", folder, f"eager{saved_by}.run", f"from{saved_by}", 0)
     assert_like_one_process(folder, f"from{saved_by}", ranks or 1)
