@@ -33,8 +33,8 @@ def check_limits(op: str, shape: Shape) -> None:
 
 def is_index(value: object) -> TypeGuard[SupportsIndex]:
     """Whether `value` is one of Python's or NumPy's integers. A bool is taken for a mistake."""
-    scalar = getattr(value, "ndim", 0) == 0
-    return scalar and isinstance(value, SupportsIndex) and not isinstance(value, bool | type)
+    kind = type(value)  # `isinstance` with a protocol is far slower.
+    return kind is not bool and hasattr(kind, "__index__") and getattr(value, "ndim", 0) == 0
 
 
 def find(op: str, shape: Shape, axis: object) -> int:

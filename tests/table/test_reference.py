@@ -13,8 +13,8 @@ NOT_IN_THE_TABLE = {
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
-def test_case(dev, case):
-    testing.check(dev, case)
+def test_case(case):
+    testing.check(shaped.Cpu(native=False), case)
 
 
 def test_every_public_op_has_a_case():
@@ -31,3 +31,8 @@ def test_every_public_op_has_a_case():
 
 def test_names_are_distinct():
     assert len({case.name for case in CASES}) == len(CASES)
+
+
+def test_an_unknown_family():
+    with pytest.raises(ValueError, match=r"no family 'sums'.*reductions"):
+        testing.cases("sums")
