@@ -72,8 +72,8 @@ def stretches(op: str, size: object, scale_factor: object) -> tuple[Stretch, ...
     for factor in sliding.each_axis(op, "scale_factor", scale_factor, 2):
         if isinstance(factor, bool) or not isinstance(factor, SupportsFloat):
             raise TypeError(f"{op}: scale_factor must be a number, not {factor!r}")
-        if not 0 < float(factor) < math.inf:
-            raise ValueError(f"{op}: scale_factor must be positive and finite, not {factor}")
+        if not 0 < float(factor) < 2**31:
+            raise ValueError(f"{op}: scale_factor must lie between 0 and 2**31, not {factor}")
         found.append(Stretch(factor=float(factor)))
     return tuple(found)
 
@@ -85,4 +85,5 @@ def upscale(op: str, shape: Shape, stretches: Sequence[Stretch]) -> Shape:
     sizes = [dims.resized(n, x.of(n)) for n, x in zip(shape[-2:], stretches, strict=True)]
     if 0 in sizes:
         raise ShapeError(op, f"the scale factor leaves nothing of {describe(shape)}", shape)
+    axes.check_limits(op, (*shape[:-2], *sizes))
     return (*shape[:-2], *sizes)

@@ -3,11 +3,12 @@
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple, SupportsIndex, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from shaped import dims
 from shaped.dims import Shape, describe, describe_dim
 from shaped.errors import ShapeError
+from shaped.shapes.axes import is_index
 
 PerAxis: TypeAlias = int | Sequence[int]
 """One number for all spatial axes, or one for each."""
@@ -91,7 +92,7 @@ def _inside(start: int, step: int, size: int) -> range:
 
 def whole_number(op: str, what: str, value: object, least: int) -> int:
     """`value`, if it is an int of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+    if not is_index(value):
         raise TypeError(f"{op}: {what} must be an int, not {value!r}")
     number = int(operator.index(value))
     if not least <= number <= _LARGEST:

@@ -17,7 +17,7 @@ from shaped.ir import expr, scalar
 from shaped.ir.scalar import Scalar, where
 
 _DTYPES = {computed_as(dtype): dtype for dtype in (f32, f64, i32, i64, bool_)}
-_NEGLIGIBLE = {f32: -43, f64: -354}
+_NEGLIGIBLE: dict[Dtype, float] = {f32: -43, f64: -354}
 """The logarithm of a weight whose square is about to be subnormal."""
 
 

@@ -30,7 +30,7 @@ _POINTS = 16
 _CHANNELS = range(32, 513)
 """With fewer the transforms cost what the products save, and with more a panel leaves the cache."""
 _LEAST_TILES = 128
-"""How many tiles repay transforming the weight."""
+"""How many tiles repay transforming the weight, or more if it is too large to stay in cache."""
 _AT_ONCE = 4
 """How many channels are transformed together, in the first-level cache."""
 _ROWS = 48
@@ -53,7 +53,9 @@ def suits(work: Convolving, result: Layout) -> bool:
     """Whether this is the faster way to `result`, the features or the image."""
     plain = all(x[:3] == (3, 1, 1) for x in work.slides) and work.groups == 1
     deep = all(n in _CHANNELS for n in work.weight.sizes[:2])
-    enough = _tiles(result) >= _LEAST_TILES and min(result.sizes[2:]) > 4
+    enough = (
+        _tiles(result) >= max(_LEAST_TILES, *work.weight.sizes[:2]) and min(result.sizes[2:]) > 4
+    )
     return plain and deep and enough and result.dtype is work.wide
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 from shaped import dtypes
 from shaped.autodiff.tape import Node
@@ -65,8 +66,8 @@ def _attention(specs: Specs, causal: bool, scale: float | None, dropout: float) 
     shape = attending.attention("attention", *(x.shape for x in specs))
     if scale is None:
         scale = 1 / math.sqrt(q.shape[-1] or 1)
-    elif not math.isfinite(scale):
-        raise ValueError(f"attention: the scale must be finite, not {scale}")
+    elif not (isinstance(scale, Real) and math.isfinite(scale)):
+        raise ValueError(f"attention: the scale must be a finite number, not {scale!r}")
     # A single query sees every key.
     causal = bool(causal) and q.shape[-2] > 1
     gradient = _Gradient(float(scale), causal, probability("attention", dropout))

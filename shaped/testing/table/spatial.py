@@ -264,7 +264,8 @@ CASES = [
             Sample(_IMAGES, size=(8, 4)).gives(B, C, 8, Width(4)),
             Sample(_IMAGES).raises(TypeError, "either size or scale_factor"),
             Sample(_IMAGES, scale_factor=0.1).raises(ShapeError, "leaves nothing"),
-            Sample(_IMAGES, scale_factor=math.nan).raises(ValueError, "positive and finite"),
+            Sample(_IMAGES, scale_factor=math.nan).raises(ValueError, "between 0 and 2**31"),
+            Sample(_IMAGES, scale_factor=1e9).raises(ShapeError, "upscale2d: ("),
             Sample(_IMAGES, size=9, align_corners=True).raises(ValueError, "mode 'bilinear'"),
         ],
         takes=DType,
@@ -296,6 +297,7 @@ CASES = [
             Sample(_Q, _K, _V, mask=Data(5, dtype=i64))
             .only(f32)
             .raises(DtypeError, "bool_ or f32"),
+            Sample(_Q, _K, _V, scale="1").raises(ValueError, "must be a finite number"),
             Sample(_Q, _K, _V, dropout=2).raises(ValueError, "between 0 and 1"),
         ],
     ),
