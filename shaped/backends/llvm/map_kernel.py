@@ -82,6 +82,7 @@ class _MapKernel(KernelFunction):
         _, steps = self.folded[-1] if variant.along else self.kept[-1]
         self.offsets = [vectors.lane_offsets(self, step, self.lanes) for step in steps]
 
+        self.cold = set(range(len(streams) if variant.prefetch else 0))
         self.nodes = walk(variant.results)
         self.rate: dict[Expr, int] = {}
         self.depth: dict[Expr, int] = {}
@@ -261,7 +262,9 @@ class _MapKernel(KernelFunction):
             self._masked(at.left, store)
 
     def _prefetch(self, which: Iterable[int], at: _Cursor) -> None:
-        for i in which if self.variant.prefetch else ():
+        """Only the first pass over a stream prefetches it."""
+        for i in sorted(self.cold.intersection(which)):
+            self.cold.remove(i)
             dtype, access, _ = self.variant.streams[i]
             if dtype and access is Access.ADJACENT:
                 vectors.prefetch(at.places[i], self.lanes * dtype.itemsize)
