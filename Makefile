@@ -3,7 +3,7 @@ PYTHON ?= python3
 CUDA ?= cuda13
 GENERATED = shaped.tensor.methods shaped.tensor.functions shaped.nn.functions
 # Test processes run side by side, so each keeps to one thread in the libraries that we compare with.
-PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(<D)/bin/python -m pytest -n auto --dist worksteal
+PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(<D)/bin/python -m pytest -n auto --dist loadfile
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-peers test-gpu check generate

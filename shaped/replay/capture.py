@@ -8,7 +8,6 @@ from shaped.autodiff import tape
 from shaped.autodiff.marks import Mark
 from shaped.errors import DeviceError, JitError, TapeError
 from shaped.nn.parameter import Parameter
-from shaped.nn.tree import Branch
 from shaped.replay import gradient, trees
 from shaped.replay.graph import Storage, Use
 from shaped.replay.recorder import Recorder
@@ -56,7 +55,7 @@ class _Call:
         passed = trees.mapped((args, kwargs), Tensor, stand_in, copying=False)
         self.given = trees.gradients_in(passed)
         for part in trees.parts(passed):
-            if isinstance(part, Branch):
+            if trees.is_opaque(part):
                 recorder.structure.watch(part)
         recorder.structure.watch_names(function)
         self.traced = [
@@ -84,7 +83,8 @@ class _Call:
         if recorder.ran_backward and self.traced:
             raise _Unrepeatable("it calls backward, and an argument is on a tape from outside")
         if not recorder.structure.is_unchanged():
-            raise _Unrepeatable("it rebinds a module's attribute. Keep state in an nn.Buffer")
+            raise _Unrepeatable("it rebinds an attribute or a name. Keep state in an nn.Buffer")
+        recorder.structure.forget_unread(set(recorder.constants.values()))
         made = recorder.forget_locals()
         if _persists(lambda: any(variable() is not None for variable in made)):
             raise _Unrepeatable("it makes a parameter or buffer that outlives the call")

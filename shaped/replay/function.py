@@ -161,6 +161,9 @@ class _Method(Jitted[..., R]):
     def __get__(self, instance: object, owner: type | None = None, /) -> Self:
         return self
 
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[object, str]]:
+        return getattr, (self.__self__, self.__wrapped__.__name__)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 

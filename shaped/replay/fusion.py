@@ -1,6 +1,6 @@
 """Fusing a kernel into the one that reads its result, by substituting expressions.
 
-A fused value stays in its compute type, so a half-precision chain is rounded once, at its end.
+A half-precision value is rounded as if it had been stored, so that it overflows where eager's does.
 """
 
 import math
@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from shaped.dtypes import compute_type
+from shaped.formulas.rounding import as_stored
 from shaped.ir.expr import FOLDS, TRANSCENDENTALS, Expr, walk
 from shaped.ir.primitives import Map, Matmul, MatmulThen
-from shaped.ir.scalar import element
+from shaped.ir.scalar import Scalar, element
 from shaped.replay.graph import Draft, Node, Storage, Use
 from shaped.replay.spaces import carried, covers_once
 
@@ -76,7 +76,7 @@ class _Graph:
             return False
         for at, producer in self._producers(reader):
             work = producer.primitive
-            if not isinstance(work, Map) or _rounds_on_purpose(producer, work):
+            if not isinstance(work, Map):
                 continue
             kept, later = self._others(producer, position)
             stays = bool(kept) and not work.inputs and _cost(work.results) <= _CHEAP
@@ -112,12 +112,6 @@ def _cost(results: Sequence[Expr]) -> int:
 
 def _uses_row(work: Map) -> bool:
     return any(node.op in (*FOLDS, "length", "checked") for node in walk(work.results))
-
-
-def _rounds_on_purpose(node: Node, work: Map) -> bool:
-    return node.ops[-1] == "astype" and any(
-        compute_type(x.dtype) is not x.dtype for x in work.outputs
-    )
 
 
 def _joined(
@@ -163,7 +157,8 @@ def _joined(
             draft.write(
                 values, [work.outputs[k] for k in kept], [producer.outputs[k] for k in kept]
             )
-        (known[i],) = draft.adopt(shifted, work, [work.results[output]])
+        (value,) = draft.adopt(shifted, work, [work.results[output]])
+        known[i] = as_stored(Scalar(value), own.dtype).expr
     draft.write(draft.adopt(reader, second, second.results, known), second.outputs, reader.outputs)
 
     checks = [x.name for x in (first, second) if any(e.op == "checked" for e in walk(x.results))]
@@ -192,7 +187,9 @@ def _finished(producer: Node, product: Matmul, reader: Node, work: Map, kept: bo
     draft = Draft(reader, out.sizes, ())
     draft.input(result, out, value)
     draft.write(
-        draft.adopt(reader, finish, finish.results, {reads[0]: value}),
+        draft.adopt(
+            reader, finish, finish.results, {reads[0]: as_stored(Scalar(value), out.dtype).expr}
+        ),
         finish.outputs,
         reader.outputs,
     )

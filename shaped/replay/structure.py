@@ -2,15 +2,17 @@
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any
 
+from shaped.ir.memory import Buffer
 from shaped.nn import tree
+from shaped.nn.parameter import Variable
 from shaped.optim import Optimizer
 from shaped.tensor.value import Value
 
-_PARTS = (tree.Branch, Value)
+_WIRING = (tree.Branch, Variable, Optimizer)
 
 
 class _Attributes:
@@ -43,43 +45,58 @@ class Structure:
             return False
         return same and list(map(len, self._containers)) == self._lengths
 
-    def watch(self, root: object) -> None:
-        """Remember what a module, or a container of modules, holds now, at any depth."""
-        if id(root) in self._seen or not _holds_parts(root):
+    def watch(self, root: Any) -> None:
+        """Remember the modules and tensors in an object's attributes or a container's items."""
+        if id(root) in self._seen or isinstance(root, Value | Optimizer | type):
             return
         self._seen[id(root)] = root
-        if isinstance(root, tree.Branch):
-            attributes = getattr(root, "__dict__", {})
-            self._watch_items(attributes, attributes)
-            slots = {
-                name: getattr(root, name) for name in tree._slots(type(root)) if hasattr(root, name)
-            }
-            self._watch_items(_Attributes(root), slots)
-        elif isinstance(root, list | tuple | dict):
+        if isinstance(root, list | tuple | dict):
             self._containers.append(root)
             self._lengths.append(len(root))
             self._watch_items(root, root if isinstance(root, dict) else dict(enumerate(root)))
+        else:
+            attributes = getattr(root, "__dict__", {})
+            self._watch_items(attributes, attributes)
+        if isinstance(root, tree.Branch):
+            names = (name for name in tree._slots(type(root)) if hasattr(root, name))
+            self._watch_items(_Attributes(root), {name: getattr(root, name) for name in names})
 
     def watch_names(self, function: Callable[..., object]) -> None:
         """Remember the modules and optimizers that a function names from outside itself."""
-        self.watch(getattr(function, "__self__", None))
+        if inspect.ismethod(function):
+            self.watch(function.__self__)
         inner = inspect.unwrap(getattr(function, "__func__", function))
         if not inspect.isfunction(inner):
             return
-        scope = inner.__globals__
-        places: list[tuple[Any, str]] = [(scope, name) for name in _names(inner.__code__)]
+        places: list[tuple[Any, str]] = [(inner.__globals__, x) for x in _names(inner.__code__)]
         places += [(_Attributes(cell), "cell_contents") for cell in inner.__closure__ or ()]
         for holder, key in places:
             try:
                 value = holder[key]
             except (KeyError, ValueError):  # An attribute's name, or a variable not yet assigned.
                 continue
-            if isinstance(value, tree.Branch | Optimizer) or _holds_modules(value):
+            if any(isinstance(part, _WIRING) for part in _parts(value)):
                 self._remember(holder, key, value)
+
+    def forget_unread(self, constants: Collection[Buffer]) -> None:
+        """Stop watching tensors that the call did not read, such as a growing list of losses."""
+
+        def matters(value: object) -> bool:
+            return value is None or any(
+                isinstance(x, _WIRING) or (x._data.owner or x._data) in constants
+                for x in _parts(value)
+            )
+
+        kept = [i for i, value in enumerate(self._values) if matters(value)]
+        for column in (self._holders, self._keys, self._values):
+            column[:] = [column[i] for i in kept]
+        self._containers = list(filter(matters, self._containers))
+        self._lengths = list(map(len, self._containers))
+        self._seen.clear()
 
     def _watch_items(self, holder: object, items: dict[Any, object]) -> None:
         for key, value in items.items():
-            if value is None or isinstance(value, Optimizer) or _holds_parts(value):
+            if value is None or next(_parts(value), None) is not None:
                 self._remember(holder, key, value)
 
     def _remember(self, holder: object, key: object, value: object) -> None:
@@ -89,20 +106,13 @@ class Structure:
         self.watch(value)
 
 
-def _holds(value: object, kinds: Any, depth: int = 8) -> bool:
-    if isinstance(value, kinds):
-        return True
-    members = value.values() if isinstance(value, dict) else value
-    nested = isinstance(value, list | tuple | dict) and depth > 0
-    return nested and any(_holds(member, kinds, depth - 1) for member in members)  # type: ignore[attr-defined]
-
-
-def _holds_parts(value: object) -> bool:
-    return _holds(value, _PARTS)
-
-
-def _holds_modules(value: object) -> bool:
-    return _holds(value, tree.Branch)
+def _parts(value: object, depth: int = 8) -> Iterator[Any]:
+    """The modules, optimizers and tensors that `value` is or, as a container, holds."""
+    if isinstance(value, (Value, *_WIRING)):
+        yield value
+    elif isinstance(value, list | tuple | dict) and depth:
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _parts(member, depth - 1)
 
 
 def _names(code: CodeType) -> set[str]:

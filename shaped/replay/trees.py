@@ -44,6 +44,11 @@ def _items(x: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
+def is_opaque(x: object) -> bool:
+    """Whether `x` is passed on as it is, with whatever it holds."""
+    return _items(x) is None
+
+
 def signature(x: object, tensors: list[Value]) -> object:
     """All that a recording may depend on, in an argument. Its tensors are appended."""
     if type(x) is Tensor:

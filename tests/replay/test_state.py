@@ -93,6 +93,10 @@ def rebind_module(t, path):
     t.model.heads[0] = nn.Linear(8, 3).astype(f64).to(t.device)
 
 
+def new_optimizer(t, path):
+    t.opt = optim.SGD(t.model, lr=0.1)
+
+
 def partial_batch(t, path):
     t.train(2, size=4)
 
@@ -103,7 +107,7 @@ def eager_step_between(t, path):
 
 RECORDINGS = {
     change_lr: 1, reseed: 1, load: 1, assign: 1, restore: None, eager_step_between: 2, move: 2,
-    convert: 2, freeze: 2, rebind_parameter: 2, rebind_module: 2, partial_batch: 2,
+    convert: 2, freeze: 2, rebind_parameter: 2, rebind_module: 2, partial_batch: 2, new_optimizer: 2,
 }  # fmt: skip
 
 
