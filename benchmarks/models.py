@@ -2,7 +2,8 @@
 
 Words pick the rows whose names hold them. Both libraries get the same seeded weights, in f32, and
 their results are checked against each other before anything is timed. For images PyTorch runs in
-both of its memory formats, and the faster one counts.
+both of its memory formats, and the faster one counts. Decoding repeats the same lengths, so it
+leaves out the planning that shaped does when it first meets a length.
 """
 
 import functools
@@ -136,7 +137,7 @@ WORKLOADS = {
 
 def row(name, threads):
     shaped.seed(0)
-    times = harness.race(WORKLOADS[name](shaped.Cpu(threads=threads)), rounds=7)
+    times = harness.race(WORKLOADS[name](shaped.Cpu(threads=threads)), rounds=5)
     ours, best = times["shaped"], min(times[peer] for peer in FORMATS if peer in times)
     peers = (harness.duration(times[peer]) if peer in times else "" for peer in FORMATS)
     return name, threads, harness.duration(ours), *peers, f"{best / ours:.2f}x"
