@@ -1,13 +1,14 @@
 """Every activation in f32, beside PyTorch and `jax.jit`.
 
-    python -m benchmarks.activations [NAME ...]
+    python -m benchmarks.activations [--quick] [NAME ...]
 
 One thread runs 2^18 elements, and all cores run 2^24. "With backward" is `op(x).sum()` and its
 gradient. Each library allocates its results in its usual way, and all are checked to agree.
+`--quick` takes fewer turns, and runs only a few of the ops at 2^24.
 """
 
+import argparse
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -77,6 +78,7 @@ OPS = {
     **{n: same(n) for n in ("exp", "expm1", "sin", "cos", "tan", "atan")},
     **{n: same(n, span=UNIT) for n in ("asin", "acos")},
 }
+FEW = "relu", "hard_swish", "accurate_gelu", "softmax"
 
 Contestants = dict[str, Callable[[], Any]]
 
@@ -122,10 +124,17 @@ def first_call(run: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("names", nargs="*")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(OPS):
+        parser.error(f"no such op: {', '.join(sorted(unknown))}")
     threads = harness.thread_count()
     torch.set_num_threads(threads)
     device, power = shaped.Cpu(threads=threads), 18 if threads == 1 else 24
-    rounds, turn = (9, 0.01) if threads == 1 else (5, 0.1)
+    rounds, turn = 5 if options.quick else 9, 0.005 if threads == 1 else 0.1
+    names = options.names or (FEW if options.quick and threads > 1 else OPS)
     source, target = torch.ones(2**power), torch.zeros(2**power)
     copiers = {
         "in parallel": lambda: target.copy_(source),
@@ -142,7 +151,7 @@ def main() -> None:
         for mode, runs in (("forward", forward), ("with backward", both)):
             check(name, runs)
             if runs is forward and OPS[name].cheap:
-                runs |= copiers
+                runs.update(copiers)
             times = harness.race(runs, rounds=rounds, turn=turn)
             for peer, title in (("torch", "PyTorch"), ("jax", "JAX")):
                 ratio = times[peer] / times["shaped"]
@@ -156,7 +165,7 @@ def main() -> None:
     print(f"\n2^{power} elements, {threads} thread{'s' * (threads > 1)}")
     peers = ["PyTorch", "JAX", "Speed-up on PyTorch"]
     header = ["Op", "Forward", *peers, "With backward", *peers]
-    harness.print_table(header, map(row, sys.argv[1:] or OPS))
+    harness.print_table(header, map(row, names))
     if copies:
         speedups["cheap ops, against the faster of `copy_` and `memcpy`"] = copies
     harness.print_table(

@@ -9,7 +9,6 @@ Vectors run either along a row, whose lanes are then combined, or across rows, o
 value is computed in the outermost of these loops that it does not vary in.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,6 +19,7 @@ from shaped.backends.llvm import compiler, render, vectors
 from shaped.backends.llvm.builder import I64, Type, Value, Variable
 from shaped.backends.llvm.frames import KernelFunction, advanced
 from shaped.backends.llvm.vectors import Access, computed_as
+from shaped.caching import memoized
 from shaped.dtypes import Dtype, Floating, f32, f64
 from shaped.ir.expr import FOLDS, TRANSCENDENTALS, Expr, walk
 
@@ -47,7 +47,7 @@ class Variant(NamedTuple):
     prefetch: bool
 
 
-@functools.cache
+@memoized()
 def compile_map(variant: Variant) -> int:
     """The address of the variant's code.
 
