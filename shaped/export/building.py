@@ -21,8 +21,8 @@ def tensorrt(
     model: Callable[..., object],
     example: object,
     path: str | os.PathLike[str],
-    *,
     dynamic: Dynamic = (),
+    *,
     out_scale: Mapping[str, float] | None = None,
 ) -> None:
     """Build an engine for the inference pass, with TensorRT or else TensorRT-RTX. `Engine` runs it.
@@ -40,7 +40,7 @@ def tensorrt(
                 f"TensorRT needs a range for each dynamic dim: dynamic={{{name.__name__}: (1, 64)}}"
             )
     graph = translate(survey, out_scale)
-    _refuse_missing_dtypes(survey)
+    _refuse_missing_dtypes(survey, graph)
 
     with tempfile.TemporaryDirectory() as folder, log().collecting() as errors:
         write(graph, source := Path(folder, "model.onnx"))
@@ -60,12 +60,14 @@ def tensorrt(
         file.write(memoryview(engine))
 
 
-def _refuse_missing_dtypes(survey: Survey) -> None:
+def _refuse_missing_dtypes(survey: Survey, graph: Graph) -> None:
     """TensorRT would compute f64 in f32, without a word."""
     trace = survey.traces[0]
-    for label, spec in zip(trace.labels, trace.specs, strict=True):
-        if spec.dtype in (f64, i16):
-            kind, other = spec.dtype.__name__, "f32" if spec.dtype is f64 else "i32"
+    tensors = [(label, x.dtype) for label, x in zip(trace.labels, trace.specs, strict=True)]
+    casts = [(node.outputs[0], node.attributes["to"]) for node in graph.nodes if node.op == "Cast"]
+    for label, dtype in (*tensors, *casts):
+        if dtype in (f64, i16):
+            kind, other = dtype.__name__, "f32" if dtype is f64 else "i32"
             raise ExportError(f"TensorRT has no {kind}, which {label} is. Use astype({other}).")
 
 

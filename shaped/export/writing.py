@@ -31,8 +31,8 @@ def onnx(
     model: Callable[..., object],
     example: object,
     path: str | os.PathLike[str],
-    *,
     dynamic: Dynamic = (),
+    *,
     out_scale: Mapping[str, float] | None = None,
     external_data: bool | None = None,
 ) -> None:

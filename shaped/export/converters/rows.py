@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shaped.dtypes import Floating, compute_type, f64
+from shaped.dtypes import Floating, bool_, compute_type, f64, i32
 from shaped.export.call import Call, Converted, Converter
 from shaped.export.converters.scalars import roomy, widened
 from shaped.export.graph import Graph, Source
@@ -18,6 +18,20 @@ def _reduction(op: str) -> Converter:
         keeps = int(len(call.shape) == len(x.shape))
         total = graph.node(op, graph.cast(x, x.dtype, wide), graph.sizes(folded), keepdims=keeps)
         return graph.cast(total, wide, call.dtype)
+
+    return convert
+
+
+def _quantifier(op: str) -> Converter:
+    """`any` and `all`, whose formula goes through `u8`, which TensorRT cannot compute in."""
+
+    def convert(graph: Graph, call: Call) -> Converted:
+        (x,), folded = call.inputs, fixed(call.primitive.folded)
+        if not folded:
+            return x
+        keeps = int(len(call.shape) == len(x.shape))
+        found = graph.node(op, graph.cast(x, bool_, i32), graph.sizes(folded), keepdims=keeps)
+        return graph.node("Greater", found, graph.constant(0, i32))
 
     return convert
 
@@ -77,6 +91,8 @@ CONVERTERS: dict[str, Converter] = {
     "mean": _reduction("ReduceMean"),
     "max": _reduction("ReduceMax"),
     "min": _reduction("ReduceMin"),
+    "any": _quantifier("ReduceMax"),
+    "all": _quantifier("ReduceMin"),
     "argmax": _position("ArgMax"),
     "argmin": _position("ArgMin"),
     "softmax": _along("Softmax"),

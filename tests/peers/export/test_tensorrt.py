@@ -10,7 +10,7 @@ from shaped.export.extras import tensorrt_package
 from shaped.export.messages import log
 from shaped.testing.table import activations
 from tests.peers.export.serving import normal
-from tests.peers.export.test_table import first_call
+from tests.peers.export.test_table import CASES, first_call
 
 trt = tensorrt_package()
 
@@ -48,6 +48,12 @@ def parsed(tmp_path):
 def test_every_activation_builds(case, tmp_path):
     function, trial = first_call(case)
     built(tmp_path, function, tuple(trial.tensors(shaped.Cpu(native=False))))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.op != "astype"], ids=repr)
+def test_every_op_is_parsed(case, parsed):
+    function, trial = first_call(case)
+    parsed(function, tuple(trial.tensors(shaped.Cpu(native=False))))
 
 
 @pytest.mark.parametrize(
@@ -100,6 +106,7 @@ def test_a_transformer_in_f16_with_two_dynamic_dims(tmp_path):
     ("model", "settings", "wording"),
     [
         (lambda x: x.astype(f64).exp().astype(f16), {}, "no f64, which astype_0 is"),
+        (lambda x: x.astype(shaped.i32).max_pool2d((1, 2)), {}, "no f64, which max_pool2d_0"),
         (shaped.relu, {"dynamic": (Batch,)}, r"needs a range.*\{Batch: \(1, 64\)\}"),
         (lambda x: x.topk(4000)[1], {}, "TensorRT cannot (read|build).*3840"),
     ],
