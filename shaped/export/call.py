@@ -15,11 +15,19 @@ from shaped.tensor.lifting import Pointwise
 class Call:
     """An op with its operands. What depends on a dynamic dim cannot be used as a constant."""
 
-    def __init__(self, steps: Sequence[Step], probes: Probes, inputs: Sequence[Wire]) -> None:
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        probes: Probes,
+        inputs: Sequence[Wire],
+        makers: "Sequence[Call | None]",
+    ) -> None:
         self._steps, self._probes = steps, probes
         self.name = steps[0].name
         self.inputs = tuple(inputs)
         """The arguments that are tensors."""
+        self.makers = tuple(makers)
+        """For each input, the call that it is a result of, if there is one."""
         self.numbers: tuple[Any, ...] = self.each(lambda step: step.numbers)
         """The arguments that are Python numbers."""
         self.dtypes = tuple(spec.dtype for spec in steps[0].specs[len(inputs) :])

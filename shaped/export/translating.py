@@ -30,6 +30,7 @@ class _Translation:
         self.graph = graph
         self._quantizer = Quantizer(graph, first, out_scale)
         self._wires: dict[int, Wire] = {}
+        self._makers: dict[int, Call] = {}
 
         graph.symbols = {self._probes.dim(i): name for i, name in enumerate(self._probes.names)}
         graph.inputs = [self._wire(graph.unique(name), n) for name, n in first.inputs.items()]
@@ -53,7 +54,9 @@ class _Translation:
     def _convert(self, steps: Sequence[Step]) -> None:
         step = steps[0]
         inputs = self._quantizer.operands(step, [self._find(number) for number in step.operands])
-        names = converters.convert(self.graph, Call(steps, self._probes, inputs))
+        call = Call(steps, self._probes, inputs, [self._makers.get(n) for n in step.operands])
+        self._makers |= dict.fromkeys(step.results, call)
+        names = converters.convert(self.graph, call)
         for number, name in zip(step.results, names, strict=True):
             self._define(number, name)
 

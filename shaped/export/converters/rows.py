@@ -78,12 +78,14 @@ def _layer_norm(graph: Graph, call: Call) -> Converted:
 
 
 def _batch_norm(graph: Graph, call: Call) -> Converted:
-    if call.dtype is f64:
+    """The node takes the variance and weight, of which an earlier op has made a factor."""
+    (x, mean, _, *bias), factor = call.inputs, call.makers[2]
+    if call.dtype is f64 or factor is None:
         return None
-    x, mean, variance, *parameters = call.inputs
-    defaults = [graph.constant([value] * fixed(mean.shape[0]), x.dtype) for value in (1, 0)]
-    affine: list[Source] = [*parameters, *defaults[len(parameters) :]]
-    return graph.node("BatchNormalization", x, *affine, mean, variance, epsilon=call.numbers[0])
+    variance, *weight = factor.inputs
+    ones, zeros = ([graph.constant([n] * fixed(mean.shape[0]), x.dtype)] for n in (1, 0))
+    affine: list[Source] = [(weight or ones)[0], (bias or zeros)[0]]
+    return graph.node("BatchNormalization", x, *affine, mean, variance, epsilon=factor.numbers[0])
 
 
 CONVERTERS: dict[str, Converter] = {

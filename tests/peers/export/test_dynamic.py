@@ -76,7 +76,7 @@ PROGRAMS = {
     "zeros": lambda x: x.concat(CPU.zeros((x.shape[0], 1, x.shape[2])), Seq),
     "flat argmax": lambda x: x.argmax(),
     "std": lambda x: x.std(),
-    "roll": lambda x: x.roll(-1, Seq).roll(-1),
+    "roll": lambda x: x.roll(5, Seq).roll(-1),
     "einsum": lambda x: shaped.einsum("bqd,bkd->bqk", x, x),
     "edge padding": lambda x: x.pad((2, 1), "replicate", axis=Seq),
     "group norm": lambda x: nn.GroupNorm(2, Hidden(8), affine=False)(x.mT),
