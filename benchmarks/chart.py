@@ -25,7 +25,9 @@ def seconds(cell):
 def main():
     header, *rows = jit_table()
     counts = list(dict.fromkeys(row[1] for row in rows))
-    figure, panels = plt.subplots(1, len(counts), figsize=(10, 4), sharey=True, layout="constrained")
+    figure, panels = plt.subplots(
+        1, len(counts), figsize=(10, 4), sharey=True, layout="constrained"
+    )
     for panel, count in zip(panels, counts, strict=True):
         mine = [row for row in rows if row[1] == count]
         times = np.array([[seconds(cell) for cell in row[2:6]] for row in mine])
@@ -36,7 +38,9 @@ def main():
         panel.set(title=f"Threads: {count}", xlabel="Speed, with shaped.jit as 1")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+    )
     figure.savefig(DOCS / "performance.png", dpi=110)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, replace
 from typing import NamedTuple, TypeAlias
 
 from shaped.dtypes import Dtype, compute_type, u8
@@ -11,6 +11,7 @@ from shaped.ir import expr, scalar
 from shaped.ir.layout import Layout, Sizes, Strides, canonical
 from shaped.ir.primitives import SCRATCH, Map, Matmul, Primitive, Program, Ref, Step, aligned, zero
 from shaped.ir.scalar import Operand, Scalar
+from shaped.records import record
 from shaped.shapes.sliding import Patch, Slides
 
 TILE_BYTES = 64 << 20
@@ -19,10 +20,11 @@ TILE_BYTES = 64 << 20
 Box: TypeAlias = tuple[range, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Multiplying(Primitive):
     """A composite whose default is matrix products. A backend may replace these two fields."""
 
+    _: KW_ONLY
     tile_bytes: int | None = None
     """In place of `TILE_BYTES`."""
     widen: bool = True

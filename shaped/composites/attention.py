@@ -5,7 +5,6 @@ nothing of the size of queries times keys is ever kept.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from shaped.composites.assembly import Assembler, Box, Multiplying, View, tiles
@@ -15,9 +14,10 @@ from shaped.ir import scalar as s
 from shaped.ir.layout import Layout, dense_strides
 from shaped.ir.primitives import Program, Ref
 from shaped.ir.scalar import Scalar
+from shaped.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Attending(Multiplying):
     """What attention and its gradient share. Its inputs begin with `q`, `k`, `v` and any `mask`.
 
@@ -49,7 +49,7 @@ class Attending(Multiplying):
         return [View(Ref(slot), layout) for slot, layout in enumerate(self.layouts)]
 
 
-@dataclass(frozen=True)
+@record
 class Attention(Attending):
     """`out = dropout(softmax(scale * q @ k.mT, where the masks allow)) @ v`."""
 
@@ -65,7 +65,7 @@ class Attention(Attending):
         return code.program()
 
 
-@dataclass(frozen=True)
+@record
 class AttentionGradient(Attending):
     """The gradients `dq`, `dk` and `dv`, from `g`, that of the result."""
 

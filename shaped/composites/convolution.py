@@ -11,19 +11,19 @@ depthwise convolution has no matrices worth the name, and is a fold over the win
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from shaped.composites.assembly import Assembler, Box, Multiplying, View, tiles, total
 from shaped.dtypes import Dtype
 from shaped.ir.layout import Layout
 from shaped.ir.primitives import Program, Ref
 from shaped.ir.scalar import Operand, Scalar, fold_sum
+from shaped.records import record
 from shaped.shapes.sliding import Patch, Slides
 
 _FEATURES = (0, 1, 2, 3, 4)
 
 
-@dataclass(frozen=True)
+@record
 class Convolving(Multiplying):
     """What the three primitives share. Whichever array is the result is dense."""
 
@@ -124,7 +124,7 @@ class Convolving(Multiplying):
         return matrices
 
 
-@dataclass(frozen=True)
+@record
 class Convolution(Convolving):
     """The features, from the image, the weight and perhaps a bias for each filter."""
 
@@ -157,7 +157,7 @@ class Convolution(Convolving):
         return code.program()
 
 
-@dataclass(frozen=True)
+@record
 class TransposedConvolution(Convolving):
     """The image, from the features, the weight and perhaps a bias for each channel."""
 
@@ -207,7 +207,7 @@ class TransposedConvolution(Convolving):
         return code.program()
 
 
-@dataclass(frozen=True)
+@record
 class WeightGradient(Convolving):
     """The weight, from the image and the features."""
 

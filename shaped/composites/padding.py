@@ -1,17 +1,17 @@
 """Padding with a constant."""
 
 import functools
-from dataclasses import dataclass
 
 from shaped.composites.assembly import Assembler, View
 from shaped.dtypes import Dtype
 from shaped.ir.layout import Layout
 from shaped.ir.primitives import Primitive, Program, Ref
 from shaped.ir.scalar import number
+from shaped.records import record
 from shaped.shapes.resizing import Widths
 
 
-@dataclass(frozen=True)
+@record
 class Pad(Primitive):
     """`source` in a frame of the one number that the kernel is passed. A negative width crops."""
 

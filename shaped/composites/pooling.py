@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from shaped.composites.assembly import Assembler, View, total
@@ -17,6 +16,7 @@ from shaped.ir import scalar as s
 from shaped.ir.layout import Layout
 from shaped.ir.primitives import Primitive, Program, Ref
 from shaped.ir.scalar import Scalar, isnan, where
+from shaped.records import record
 from shaped.shapes.sliding import Patch, Slides
 
 Extreme: TypeAlias = Literal["max", "min"]
@@ -25,7 +25,7 @@ _UNROLLED = 16
 """Up to this many taps are separate inputs, so that a kernel's vectors run across the windows."""
 
 
-@dataclass(frozen=True)
+@record
 class Pooling(Primitive):
     """What the primitives share. `pooled` has one element for each window of `image`."""
 
@@ -85,7 +85,7 @@ def _part(pooled: View, patches: Sequence[Patch]) -> View:
     return pooled.part(*[None] * (len(pooled.sizes) - 2), *(patch.windows for patch in patches))
 
 
-@dataclass(frozen=True)
+@record
 class ExtremePool(Pooling):
     """The largest or smallest element of each window; NaN if any is."""
 
@@ -99,7 +99,7 @@ class ExtremePool(Pooling):
         return code.program()
 
 
-@dataclass(frozen=True)
+@record
 class ExtremePlaces(Pooling):
     """Where each window's extreme lies, as `row * width + column`.
 
@@ -135,7 +135,7 @@ class ExtremePlaces(Pooling):
         self._reduce(code, patches, across, fold, counter)
 
 
-@dataclass(frozen=True)
+@record
 class ExtremeUnpool(Pooling):
     """From `image` and `pooled`, zeros with each element of `pooled` at its window's extreme.
 
@@ -168,7 +168,7 @@ class ExtremeUnpool(Pooling):
         return code.program()
 
 
-@dataclass(frozen=True)
+@record
 class Averaging(Pooling):
     """What average pooling and its transpose share."""
 
@@ -194,7 +194,7 @@ class Averaging(Pooling):
                 yield Patch(windows, taps), slide.kernel if self.count_padding else len(taps)
 
 
-@dataclass(frozen=True)
+@record
 class AveragePool(Averaging):
     """The mean of each window."""
 
@@ -210,7 +210,7 @@ class AveragePool(Averaging):
         return code.program()
 
 
-@dataclass(frozen=True)
+@record
 class AverageUnpool(Averaging):
     """The transpose of `AveragePool`: from `pooled`, it gives each tap an equal share."""
 

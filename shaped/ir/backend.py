@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from shaped.ir.layout import Layout
 from shaped.ir.memory import Block, Buffer, Pool
 from shaped.ir.primitives import SCRATCH, Primitive, Program, Ref, Step, aligned
+from shaped.records import record
 
 Kernel: TypeAlias = Callable[[Sequence[Buffer], Sequence[float]], None]
 """Runs a primitive, given its buffers (inputs, then outputs) and its Python numbers."""
@@ -107,7 +107,7 @@ class HostWork(Primitive, ABC):
         """The function that does it, leaving its results on `backend`."""
 
 
-@dataclass(frozen=True)
+@record
 class Transfer(HostWork):
     """Copy from another backend's buffer to a dense one here, by way of the host."""
 

@@ -5,13 +5,14 @@ is called with the input buffers, then the output buffers, in the order of the f
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from shaped.dtypes import Dtype, f64
 from shaped.ir import scalar
 from shaped.ir.expr import Expr
 from shaped.ir.layout import Layout, Loop, Sizes, Strides, coalesce
+from shaped.records import record
 
 
 class Primitive:
@@ -33,7 +34,7 @@ class Primitive:
         return None
 
 
-@dataclass(frozen=True)
+@record
 class Map(Primitive):
     """Evaluate scalar expressions at every point of `sizes`.
 
@@ -92,7 +93,7 @@ def zero(target: Layout) -> Map:
     return Map(target.sizes, (value.expr,), (), (target,), name="zero")
 
 
-@dataclass(frozen=True)
+@record
 class Matmul(Primitive):
     """`out = a @ b + bias`, for each index of the leading axes. Half types accumulate in f32.
 
@@ -119,7 +120,7 @@ class Matmul(Primitive):
         return Program((Step(product, tuple(map(Ref, range(len(inputs) + 1)))),))
 
 
-@dataclass(frozen=True)
+@record
 class MatmulThen(Primitive):
     """A product, and a pointwise map over its result, which need never be stored.
 
@@ -147,7 +148,7 @@ class MatmulThen(Primitive):
         return Program((multiply, finish), self.product.out.nbytes)
 
 
-@dataclass(frozen=True)
+@record
 class Scan(Primitive):
     """Running sums along the last axis. An exclusive scan leaves out each element's own value."""
 
@@ -157,7 +158,7 @@ class Scan(Primitive):
     reverse: bool
 
 
-@dataclass(frozen=True)
+@record
 class Gather(Primitive):
     """`out[p] = source[*p, index[p]]`, at each point `p` of `out`.
 
@@ -171,7 +172,7 @@ class Gather(Primitive):
     name: str = field(default="gather", compare=False)
 
 
-@dataclass(frozen=True)
+@record
 class Scatter(Primitive):
     """`target[*p, index[p]] += values[p]`, at each point `p`: the transpose of `Gather`.
 
@@ -204,7 +205,7 @@ class Step(NamedTuple):
     numbers: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@record
 class Program(Primitive):
     """Steps that run in order, over the call's buffers and `scratch` bytes of their own.
 

@@ -6,7 +6,7 @@ query, so the softmax never combines lanes. A causal panel stops at the last key
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from shaped.backends.llvm import compiler, panels, strips, vectors
 from shaped.backends.llvm.attention_weights import Scores, Style
@@ -21,12 +21,13 @@ from shaped.composites.attention import Attending, AttentionGradient
 from shaped.dtypes import Dtype
 from shaped.ir.layout import Layout
 from shaped.ir.primitives import Primitive, Program
+from shaped.records import record
 from shaped.shapes.axes import MAX_RANK
 
 _BATCH_AXES = MAX_RANK - 2
 
 
-@dataclass(frozen=True)
+@record
 class Fused(Primitive):
     """`work`, with one more buffer: a room of scratch memory for each run of tasks."""
 

@@ -5,7 +5,6 @@ make one matrix, so that small images still fill whole vectors.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from shaped.backends.llvm import compiler, panels, strips, unfolding
@@ -17,6 +16,7 @@ from shaped.caching import memoized
 from shaped.composites.convolution import Convolution, Convolving
 from shaped.dtypes import Dtype
 from shaped.ir.layout import Layout
+from shaped.records import record
 
 MAX_DEPTH = 288
 """The most rows in a panel. An unfolded one holds all taps of some channels."""
@@ -130,7 +130,7 @@ class _Forward(_Kernel):
                 multiply(cut.strip, target, filters, panel, addend, *sizes)
 
 
-@dataclass(frozen=True)
+@record
 class Deposit(Convolving):
     """A transposed convolution that adds to the image. The buffers: features, weight, image."""
 
@@ -168,7 +168,7 @@ class _Deposit(_Kernel):
                 self.unfolder.fold(unfolded, Windows(pixels, channels, cut.start, cut.columns))
 
 
-@dataclass(frozen=True)
+@record
 class WeightShares(Convolving):
     """The weight's gradient, in `shares` dense parts that are still to be added up.
 

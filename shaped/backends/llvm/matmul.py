@@ -7,7 +7,7 @@ repay. Here each element is summed in one order, whatever the number of threads.
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from shaped.backends.llvm import map_plan, panels, thin_products
 from shaped.backends.llvm.frames import Launch
@@ -23,6 +23,7 @@ from shaped.composites.assembly import Assembler, View
 from shaped.dtypes import Dtype, Floating, compute_type
 from shaped.ir.layout import Layout, coalesce
 from shaped.ir.primitives import SCRATCH, Map, Matmul, MatmulThen, Primitive, Program, Ref, Step
+from shaped.records import record
 
 _FINISHED_BYTES = 1 << 18
 """A map over a larger result streams its own operands faster in one pass of its own."""
@@ -31,7 +32,7 @@ _SHARED_ROWS = 384
 """How many rows repay packing a block of B once more, for another thread to take."""
 
 
-@dataclass(frozen=True)
+@record
 class Finishing(Primitive):
     """A product, and a map whose first input is its result. That buffer is passed only once."""
 

@@ -6,7 +6,6 @@ subtract and halve, so rounding errors stay those of the plain sum. An infinity 
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from shaped.backends.llvm import compiler, strips, unfolding
@@ -22,6 +21,7 @@ from shaped.dtypes import Dtype
 from shaped.ir.layout import Layout
 from shaped.ir.primitives import Primitive
 from shaped.ir.scalar import Scalar
+from shaped.records import record
 from shaped.shapes.sliding import Slide
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ _AT_ONCE = 4
 _ROWS = 48
 
 
-@dataclass(frozen=True)
+@record
 class Winograd(Primitive):
     """The features, from the image and a transformed weight: (16, filters, channels)."""
 

@@ -1,6 +1,5 @@
 """Convolution. As in every framework, it is a cross-correlation: the kernel is not flipped."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from shaped import dtypes
@@ -8,6 +7,7 @@ from shaped.composites.convolution import Convolution, TransposedConvolution, We
 from shaped.dims import Shape
 from shaped.dtypes import Floating
 from shaped.ir.layout import Layout
+from shaped.records import record
 from shaped.shapes import matching, sliding
 from shaped.shapes.sliding import Margins, Padding, PerAxis, Slide, Slides
 from shaped.tensor.dispatch import apply
@@ -115,7 +115,7 @@ def _with_bias(op: str, shape: Shape, rank: int, specs: Specs) -> Shape:
     return (*shape[: -rank - 1], *channels, *shape[-rank:])
 
 
-@dataclass(frozen=True)
+@record
 class _Tie:
     """The three shapes that a convolution ties. Each plan finds one array from the other two."""
 

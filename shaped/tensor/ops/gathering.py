@@ -1,13 +1,12 @@
 """Indexing by tensors. Indices run from 0, and one outside its axis is an error."""
 
-from dataclasses import dataclass
-
 from shaped import dtypes
 from shaped.dims import Shape, describe
 from shaped.dtypes import Integer
 from shaped.errors import OutOfRange, ShapeError
 from shaped.ir.layout import Layout
 from shaped.ir.primitives import SCRATCH, Gather, Program, Ref, Scatter, Step, copy, zero
+from shaped.records import record
 from shaped.shapes import axes, matching
 from shaped.shapes.axes import Axis
 from shaped.tensor.dispatch import apply
@@ -71,7 +70,7 @@ def _unify_others(op: str, shape: Shape, axis: int, others: Shape, index: Shape)
     return unified
 
 
-@dataclass(frozen=True)
+@record
 class Lookup:
     """Indexes one axis of a `table`. Gathering and scattering are each other's gradient."""
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from shaped import dtypes
 from shaped.composites.pooling import (
@@ -16,6 +15,7 @@ from shaped.composites.pooling import (
 from shaped.dims import Shape
 from shaped.dtypes import Floating, Number, i64
 from shaped.ir.layout import Layout
+from shaped.records import record
 from shaped.shapes import sliding
 from shaped.shapes.sliding import Padding, PerAxis, Slides
 from shaped.tensor.dispatch import apply
@@ -97,7 +97,7 @@ def _extreme_pool(specs: Specs, extreme: Extreme, ceil_mode: bool, *settings: ob
     return Plan(out, work, each(Partial(choice.spreader(), saves=(0,))))
 
 
-@dataclass(frozen=True)
+@record
 class _Choice:
     """Moves values between the windows and the places of an image's extremes."""
 
@@ -154,7 +154,7 @@ def _avg_pool2d(specs: Specs, count_padding: bool, ceil_mode: bool, *settings: o
     return _Average(x.shape, shape, slides, count_padding).pool(specs)
 
 
-@dataclass(frozen=True)
+@record
 class _Average:
     """Averaging windows and sharing among their taps are each other's gradient."""
 
