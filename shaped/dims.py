@@ -102,14 +102,14 @@ class Prod(Compound, Generic[A, B]):
     """The dim that merging an `A` and a `B` gives."""
 
 
-def as_size(op: str, size: object) -> int:
+def as_size(op: str, size: Any) -> int:
     """`size` as a dim: an int that is not negative, with its name if it has one."""
     if isinstance(size, Dim):
         return size
-    if isinstance(size, bool | type) or not isinstance(size, SupportsIndex):
+    if isinstance(size, bool) or not hasattr(type(size), "__index__"):
         hint = f" Give it a size: {size.__name__}(8)." if isinstance(size, type) else ""
         raise ShapeError(op, f"a size must be an int, not {size!r}.{hint}")
-    number = operator.index(size)
+    number: int = operator.index(size)
     if number < 0:
         raise ShapeError(op, f"a size cannot be negative: {number}")
     return number

@@ -104,7 +104,7 @@ def judge(site: Site, signatures: FunctionLike) -> Type | None:
     found = Rehearsal()
     if call is not None and (declared is None or _is_worth_rehearsing(declared)):
         found = rehearse(call)
-        if any(isinstance(leaf, Operand) and leaf.variadic for leaf in leaves(call)):
+        if any(isinstance(leaf, Operand) and leaf.inexact for leaf in leaves(call)):
             found = Rehearsal(problem=found.problem)
     if declared is None and found.ran and found.problem is None:
         declared = _result_without_shapes(site, given)

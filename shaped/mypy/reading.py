@@ -204,8 +204,8 @@ class Reader:
                 known if known.name is size.name is not int and size.value is None else size
                 for size, known in zip(sizes, made, strict=True)
             )
-        variadic = any(isinstance(dim, types.UnpackType) for dim in shape.items)
-        return Operand(sizes, _dtypes(get_proper_type(tensor.args[1])), variadic)
+        inexact = any(map(_is_inexact, shape.items))
+        return Operand(sizes, _dtypes(get_proper_type(tensor.args[1])), inexact)
 
     def _layer(self, expression: Expression | None) -> Call:
         origin = self._origin(expression)
@@ -239,6 +239,16 @@ class Reader:
                 symbol = owner.get(member.name) if owner else None
                 return symbol.node if symbol else None
         return None
+
+
+def _is_inexact(dim: Type) -> bool:
+    """Whether this is `*R`, `Any`, `Dim` itself, or a type variable that may be some given name."""
+    proper = get_proper_type(dim)
+    if isinstance(proper, types.TypeVarType):
+        return is_a(proper.upper_bound, DIM) and not _is_inexact(proper.upper_bound)
+    if isinstance(proper, Instance):
+        return proper.type.fullname == DIM
+    return isinstance(proper, types.UnpackType | types.AnyType)
 
 
 def _nameless(term: object) -> object:

@@ -65,18 +65,22 @@ def rehearse(call: Call) -> Rehearsal:
     vague = any(leaf in unknown or leaf == Fraction() for leaf in leaves(call))  # In a setting.
     stages = [_Stage(call, *probe) for probe in probes[: None if unknown or vague else 1]]
 
-    strict = [stage.run({}) for stage in stages[:2]]
     runs = [stage.search() for stage in stages]
-    problem = strict[0].message if strict[0].message == strict[-1].message else None
+    problem = _common_message([stage.by_name() for stage in stages[:2]])
     if Size(int) in _axis_arguments(call):
         return Rehearsal(ran=any(run.error is None for run in runs))
     certain = (
         problem is not None
+        and _common_message([stage.plain for stage in stages[:2]]) is not None
         and not vague
         and all(run.error is not None and run.conclusive for run in runs)
         and all(size.value is not None for size in _selected(call))
     )
     return Rehearsal(_shape(call, runs), any(run.error is None for run in runs), problem, certain)
+
+
+def _common_message(runs: Sequence[_Run]) -> str | None:
+    return runs[0].message if runs[0].message == runs[-1].message else None
 
 
 def _sizes(call: Call) -> Iterator[Size]:
@@ -127,10 +131,27 @@ class _Stage:
     def __init__(self, call: Call, stand_ins: dict[Name, int], fraction: float) -> None:
         self.call, self.stand_ins, self.fraction = call, stand_ins, fraction
         self.operands = [leaf for leaf in leaves(call) if isinstance(leaf, Operand)]
+        self.plain = self.run({})
+
+    def by_name(self) -> _Run:
+        """The plain run, or else one in which an axis has the size that its name has elsewhere."""
+        known = {size for size in _sizes(self.call) if size.value is not None}
+        sizes, names = {}, set()
+        for i, x in enumerate(self.operands):
+            for axis, size in enumerate(x.shape):
+                values = [other.value or 0 for other in known if other.name is size.name is not int]
+                if size.value is None and len(values) == 1:
+                    sizes[i, axis] = values[0]
+                    names.add(size.name.__name__)
+        if self.plain.error is None or not sizes:
+            return self.plain
+        run = self.run(sizes)
+        borrowed = rf"\b({'|'.join(map(re.escape, names))})=\d+"
+        return run._replace(message=run.message and re.sub(borrowed, r"\1", run.message))
 
     def search(self) -> _Run:
         """The run in which the fewest unknown axes must take some other size of the call."""
-        run = self.run({})
+        run = self.plain
         for count, sizes in enumerate(self._adoptions()):
             if run.error is None or not run.conclusive:
                 break

@@ -31,8 +31,8 @@ class Operand:
 
     shape: tuple[Size, ...]
     dtypes: tuple[Dtype, ...]
-    variadic: bool = False
-    """Whether one of its axes stands for any number of them."""
+    inexact: bool = False
+    """Whether it may have other axes or names than these, so that a rehearsal proves nothing."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import final
 
-from shaped.backends.llvm import LlvmBackend
 from shaped.backends.numpy import NumpyBackend
 from shaped.tensor.device import Device
 from shaped.tensor.spec import Place
@@ -67,10 +66,12 @@ _DEFAULTS = (True, None, None)
 def _create(native: bool, threads: int | None, memory_limit: int | None) -> Cpu:
     device = object.__new__(Cpu)
     device._settings = native, threads, memory_limit
-    backend = (
-        LlvmBackend(threads or _cores(), memory_limit) if native else NumpyBackend(memory_limit)
-    )
-    Device.__init__(device, backend)
+    if native:
+        from shaped.backends.llvm import LlvmBackend  # Slow to import, so it waits until now.
+
+        Device.__init__(device, LlvmBackend(threads or _cores(), memory_limit))
+    else:
+        Device.__init__(device, NumpyBackend(memory_limit))
     return device
 
 

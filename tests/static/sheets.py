@@ -111,8 +111,8 @@ def untyped(sheet, *, spellings=False):
     return {f"{sheet}_untyped": (UNTYPED_OPERANDS, lines)}
 
 
-def disagreements(programs, folder, check, *, words=False):
-    """The lines of which `check` does not say what their sheet does."""
+def verify(programs, folder, check, *, words=False):
+    """Fail with every line of which `check` does not say what its sheet does."""
     expected = {}
     for name, (operands, lines) in programs.items():
         (folder / f"{name}.py").write_text(operands + "\n".join(map(str, lines)) + "\n")
@@ -126,4 +126,4 @@ def disagreements(programs, folder, check, *, words=False):
             agrees = len(said) == 1 and line.error in said[0]
         if not agrees:
             wrong.append(f"{place[0]}: {line} -> {said}")
-    return wrong
+    assert not wrong, "\n".join(wrong)

@@ -50,6 +50,7 @@ def step(rng, x, shape):
 
     letters = "ijklmn"[:rank]
     window = f"{number(1, 3)}, stride={number(1, 3)}, padding={number(0, 1)}"
+    image = f"{x}.unsqueeze(1).pad((1, 0), axis=1).rename(1, Z)"
     return rng.choice(
         [
             f"{x}[{', '.join(part() for _ in range(rng.randint(1, rank)))}]",
@@ -75,7 +76,7 @@ def step(rng, x, shape):
             f"{x}.upscale2d(scale_factor={number(1, 2)})",
             f"shaped.stack([{x}, {x}, {x}], axis={j})",
             f"shaped.einsum('{letters}->{''.join(rng.sample(letters, j + 1))}', {x})",
-            f"nn.Conv2d(Z(2), 3, {window})({x}.unsqueeze(1).pad((1, 0), axis=1).rename(1, Z))",
+            f"nn.Conv2d(Z(2), 3, {window})({image})" if rank == 3 else f"{x} - {x}",
             f"nn.AvgPool2d({window})({x})",
             f"nn.Flatten()({x})",
         ]

@@ -18,13 +18,13 @@ def test_mypy_alone(mypy, tmp_path):
     programs = typed("ops", spellings=True) | untyped("ops") | untyped("generic")
     for sheet in (*ALWAYS[1:], "uncomputed"):
         programs |= typed(sheet)
-    assert not sheets.disagreements(programs, tmp_path, functools.partial(mypy, plugin=False))
+    sheets.verify(programs, tmp_path, functools.partial(mypy, plugin=False))
 
 
 def test_mypy_with_the_plugin(mypy, tmp_path):
     programs = typed("ops") | typed("layers") | typed("generic") | typed("computed", spellings=True)
     check = functools.partial(mypy, plugin=True)
-    assert not sheets.disagreements(programs | untyped("computed"), tmp_path, check, words=True)
+    sheets.verify(programs | untyped("computed"), tmp_path, check, words=True)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -44,7 +44,7 @@ def test_a_sheet_is_true_at_run_time(sheet):
 
 def is_true_of(value, annotation):
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is Tensor:
+    if isinstance(value, Tensor):
         shape, dtype, *_ = *arguments, typing.Any
         return is_true_of(value.shape, shape) and dtype in (value.dtype, typing.Any)
     if origin is tuple:

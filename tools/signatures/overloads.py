@@ -88,7 +88,8 @@ def _annotation(parameter: Parameter) -> str:
     """The op's own annotation, without the names of modules."""
     annotation = parameter.annotation
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-    return re.sub(r"\b(?:[a-z_]+\.)+(?=\w)", "", text).replace("NoneType", "None")
+    text = re.sub(r"\b(?:[a-z_]+\.)+(?=\w)", "", text)
+    return text.replace("NoneType", "None").replace("ellipsis", "EllipsisType")
 
 
 def _overload(op: Op, signature: inspect.Signature, case: Case, home: Home) -> Overload:

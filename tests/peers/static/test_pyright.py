@@ -8,4 +8,4 @@ def test_pyright_agrees_with_the_sheets(tmp_path):
     programs = sheets.untyped("generic")
     for sheet in ("ops", "layers", "activations", "generic", "uncomputed"):
         programs |= sheets.typed(sheet)
-    assert not sheets.disagreements(programs, tmp_path, checkers.pyright)
+    sheets.verify(programs, tmp_path, checkers.pyright)
