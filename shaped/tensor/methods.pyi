@@ -1697,7 +1697,7 @@ class TensorMethods(Value, Generic[S, E, D]):
     @overload
     def try_item(self: Unranked[DType, D], /) -> Result[float]: ...
     @overload
-    def __getitem__(self: Unranked[DType, D], index: SupportsIndex | slice | ellipsis | None | tuple[SupportsIndex | slice | ellipsis | None, ...], /) -> Tensor[S, E, D]:
+    def __getitem__(self: Unranked[DType, D], index: SupportsIndex | slice | EllipsisType | None | tuple[SupportsIndex | slice | EllipsisType | None, ...], /) -> Tensor[S, E, D]:
         """`x[index]`, with ints, slices, `...` and `None`. A slice keeps its axis's name."""
     @overload
     def __getitem__(self: Tensor[tuple[*R], DType, D], index: EllipsisType, /) -> Tensor[tuple[*R], E, D]: ...
