@@ -1,6 +1,7 @@
 """The backend contract, on one GPU."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,6 +31,8 @@ _TILE_BYTES = 512 << 20
 _SHORT_SPAN = 1 << 20
 """Bytes that are quicker to download than it is to pick some of them out on the GPU."""
 
+_opening = threading.Lock()
+
 
 @functools.cache
 def _open(index: int) -> tuple[Launches, Faults, Cublas]:
@@ -45,7 +48,8 @@ class CudaBackend(Backend):
 
     def __init__(self, index: int = 0, memory_limit: int | None = None, tf32: bool = False) -> None:
         super().__init__(memory_limit)
-        self.launches, self._faults, cublas = _open(index)
+        with _opening:
+            self.launches, self._faults, cublas = _open(index)
         self.gpu = self.launches.gpu
         self.product = functools.lru_cache(_PRODUCTS_KEPT)(
             lambda work: Product(cublas, work.problem(tf32))

@@ -6,6 +6,7 @@ from shaped import Cpu, nn, optim
 from shaped.backends.cuda import graphs
 from shaped.errors import BadIndex
 from shaped.tensor.ops.noise import dropout
+from tests.peers.cuda import harness
 from tests.peers.cuda.compiling import compile_all
 from tests.peers.cuda.harness.bindings import Graph
 
@@ -88,3 +89,42 @@ def test_a_changed_learning_rate_reaches_the_graph(gpu):
         return model.weight.numpy()
 
     np.testing.assert_allclose(train(gpu), train(Cpu(native=False)), rtol=1e-4, atol=1e-6)
+
+
+class Reader(nn.Module):
+    """A little of everything: an embedding, attention, norms, a convolution and pooling."""
+
+    def __init__(self):
+        self.table = nn.Embedding(11, 8)
+        self.block = nn.TransformerEncoderLayer(8, 2, 16, 0.1, nn.FastGeLU(), norm_first=True)
+        self.head = nn.Conv2d(1, 2, 3) >> nn.MaxPool2d(2) >> nn.Flatten() >> nn.Linear(12, 3)
+
+    def forward(self, ids):
+        return self.head(self.block(self.table(ids), causal=True).unsqueeze(1))
+
+
+def test_the_fused_kernels_of_a_whole_model(gpu):
+    def train(device):
+        shaped.seed(0)
+        model = Reader().to(device)
+        opt = optim.SGD(model, lr=0.05, momentum=0.9)
+
+        @shaped.jit
+        def step(ids, labels):
+            with model.training():
+                loss = nn.cross_entropy(model(ids), labels)
+            opt.update(loss.backward().clip_norm(1.0))
+            return loss
+
+        ids = np.random.default_rng(0).integers(11, size=(5, 4, 6))
+        losses = [step(device.tensor(x), device.tensor(x[:, 0] % 3)) for x in ids]
+        return [loss.item() for loss in losses]
+
+    before = 0 if harness.ON_GPU else harness.bindings.machine.launches
+    np.testing.assert_allclose(train(gpu), train(Cpu(native=False)), rtol=1e-4)
+    if not harness.ON_GPU:
+        compile_all(
+            harness.bindings.machine.sources_since(before),
+            "--Ofast-compile=max",
+            architectures=[90],
+        )

@@ -43,6 +43,5 @@ def test_cases_on_the_harness_and_their_kernels_under_nvrtc(gpu, machine, group)
     for device in (harness.rehearsal(), gpu):
         for position in range(group, len(CASES), GROUPS):
             check(device, position)
-    sources = [machine.launched[x].source for x in dict.fromkeys(machine.history[before:])]
-    for image in compile_all(sources, "--Ofast-compile=max"):
+    for image in compile_all(machine.sources_since(before), "--Ofast-compile=max"):
         assert all(x.encode() in image for x in set(machine.history[before:]))

@@ -67,6 +67,9 @@ class Machine:
     def latest(self):
         return self.launched[self.history[-1]]
 
+    def sources_since(self, launch):
+        return [self.launched[symbol].source for symbol in dict.fromkeys(self.history[launch:])]
+
     def _build(self, source, *flags):
         built = str(self.folder / f"{next(self._names)}.so")
         command = ["g++", "-std=c++17", "-shared", "-fPIC", source, *flags, "-o", built]
