@@ -14,7 +14,7 @@ import shaped
 
 TESTS = "tests/peers/cuda"
 PYTEST = [sys.executable, "-m", "pytest"]
-SANITIZED = [f"{TESTS}/test_{name}.py" for name in ("table", "kernels", "products", "graphs")]
+SANITIZED = [f"{TESTS}/table", *(f"{TESTS}/test_{x}.py" for x in ("kernels", "products", "graphs"))]
 
 
 def stages() -> dict[str, list[str]]:

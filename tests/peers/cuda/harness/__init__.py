@@ -4,8 +4,10 @@ It shows that sources, launch geometry and arguments are right. It cannot show t
 libraries behave as they are documented to, nor how fast anything is.
 """
 
+import atexit
 import functools
 import os
+import shutil
 import tempfile
 from contextlib import contextmanager
 
@@ -26,15 +28,17 @@ _open, _shared = functools.cache(backend._open.__wrapped__), functools.cache(cud
 
 @functools.cache
 def _folder():
-    return tempfile.TemporaryDirectory(prefix="shaped-harness-")
+    folder = tempfile.mkdtemp(prefix="shaped-harness-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 @contextmanager
 def installed():
     """Inside, `Cuda()` is the harness. Its GPUs are the same ones each time."""
-    bindings.machine = bindings.machine or Machine(_folder().name)
+    bindings.machine = bindings.machine or Machine(_folder())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SHAPED_CACHE_DIR", _folder().name)
+        patch.setenv("SHAPED_CACHE_DIR", _folder())
         for name in ("cuda", "driver", "runtime"):
             patch.setattr(driver, name, getattr(bindings, name))
         patch.setattr(compiler, "nvrtc", bindings.nvrtc)

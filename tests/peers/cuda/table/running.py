@@ -7,15 +7,13 @@ samples, and every third is also run in all layouts and one more dtype, each tak
 import os
 from dataclasses import replace
 
-import pytest
-
 from shaped import dtypes, testing
 from tests.peers.cuda import harness
 from tests.peers.cuda.compiling import compile_all
 
 CASES = testing.cases()
-GROUPS = 4
-"""The cases of a group are compiled together."""
+GROUPS = 3
+"""The cases of a group are compiled together. Each has a file, so that they run in parallel."""
 FULL = harness.ON_GPU or os.environ.get("SHAPED_TEST_DEPTH") == "full"
 
 
@@ -31,14 +29,7 @@ def check(device, position):
         testing.check(device, typical, dtypes=[taken[position // 3 % len(taken)]], order=1)
 
 
-@pytest.mark.skipif(not harness.ON_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("position", range(len(CASES)), ids=map(repr, CASES))
-def test_case_on_the_gpu(gpu, position):
-    check(gpu, position)
-
-
-@pytest.mark.parametrize("group", range(GROUPS))
-def test_cases_on_the_harness_and_their_kernels_under_nvrtc(gpu, machine, group):
+def check_on_the_harness_and_under_nvrtc(gpu, machine, group):
     before = machine.launches
     for device in (harness.rehearsal(), gpu):
         for position in range(group, len(CASES), GROUPS):
