@@ -107,7 +107,8 @@ def eager_step_between(t, path):
 
 RECORDINGS = {
     change_lr: 1, reseed: 1, load: 1, assign: 1, restore: None, eager_step_between: 2, move: 2,
-    convert: 2, freeze: 2, rebind_parameter: 2, rebind_module: 2, partial_batch: 2, new_optimizer: 2,
+    convert: 2, freeze: 2, rebind_parameter: 2, rebind_module: 2, partial_batch: 2,
+    new_optimizer: 2,
 }  # fmt: skip
 
 
