@@ -93,8 +93,8 @@ def labels() -> list[str]:
 
 
 def sample_photo() -> Path:
-    """A dahlia, which comes with scikit-learn."""
-    return Path(str(files("sklearn.datasets.images") / "flower.jpg"))
+    """A photo of a pagoda, which comes with scikit-learn."""
+    return Path(str(files("sklearn.datasets.images") / "china.jpg"))
 
 
 def prepare(path: Path, dev: Device) -> Photos:

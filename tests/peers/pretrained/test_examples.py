@@ -68,7 +68,7 @@ def in_transformers(name):
     return name.replace("fc.", "classifier.1.")
 
 
-def test_resnet18_gives_the_same_logits_and_sees_the_flower():
+def test_resnet18_gives_the_same_logits_and_sees_the_palace():
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=1000
     )
@@ -79,4 +79,4 @@ def test_resnet18_gives_the_same_logits_and_sees_the_flower():
     photo = resnet.prepare(resnet.sample_photo(), Cpu())
     logits = resnet.pretrained()(photo)
     close(logits, peer(torch.from_numpy(photo.numpy())).logits)
-    assert "daisy" in [resnet.labels()[i] for i in logits[0].topk(5)[1].tolist()]
+    assert "palace" in [resnet.labels()[i] for i in logits[0].topk(5)[1].tolist()]
