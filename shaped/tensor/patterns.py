@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 A = TypeVar("A")
 A_co = TypeVar("A_co", covariant=True)
 S_co = TypeVar("S_co", covariant=True)
+S_contra = TypeVar("S_contra", contravariant=True)
 E_co = TypeVar("E_co", covariant=True)
 D = TypeVar("D")
 
@@ -44,11 +45,15 @@ class Like(Protocol[S_co, E_co, D]):
     def device(self) -> "Device[D]": ...
 
 
-class Unranked(Protocol[E_co, D]):
-    """A tensor of unknown rank. To pyright, a 0-d tensor is a `Tensor[tuple[int, ...]]` too."""
+class MayHave(Protocol[S_contra, E_co, D]):
+    """A tensor whose type allows every shape of the given type."""
 
     @property
     def dtype(self) -> type[E_co]: ...
     @property
     def device(self) -> "Device[D]": ...
-    def _may_have(self, shape: tuple[int, ...], /) -> None: ...
+    def _may_have(self, shape: S_contra, /) -> None: ...
+
+
+Unranked: TypeAlias = MayHave[tuple[int, ...], E_co, D]
+"""A tensor of unknown rank. To pyright, a 0-d tensor is a `Tensor[tuple[int, ...]]` too."""

@@ -51,7 +51,7 @@ class _Transposed:
     def __get__(
         self, x: Unranked[E1, D1], owner: object, /
     ) -> "Tensor[tuple[int, ...], E1, D1]": ...
-    def __get__(self, x: Value | None, owner: object = None, /) -> object:
+    def __get__(self, x: Any, owner: object = None, /) -> object:
         return self if x is None else views.mT(x)
 
 
