@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -10,4 +10,5 @@ T = TypeVar("T")
 
 def memoized(limit: int | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """`functools.lru_cache`, whose own types drop the signature and refuse classes as arguments."""
-    return lambda function: cast("Callable[P, T]", functools.lru_cache(limit)(function))
+    decorator: Any = functools.lru_cache(limit)
+    return decorator  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ chooses its variant, such as momentum. All else arrives as numbers, so one kerne
 """
 
 import math
+from itertools import chain
 from typing import TypeAlias, TypeVar
 
 from shaped.dtypes import Dtype, f32
@@ -85,7 +86,9 @@ def adam(
 
 def adam_coefficients(step: N, lr: N, beta1: N, beta2: N, *others: N) -> tuple[N, ...]:
     """The numbers that `adam` takes. The first two undo the moments' bias towards zero."""
-    return lr / (1 - beta1**step), (1 - beta2**step) ** -0.5, 1 - beta1, 1 - beta2, *others
+    step_size: N = lr / (1 - beta1**step)
+    unbias: N = (1 - beta2**step) ** -0.5
+    return tuple(chain((step_size, unbias, 1 - beta1, 1 - beta2), others))
 
 
 def refined(p: Scalar, master: Scalar, dtype: Dtype) -> Scalar:

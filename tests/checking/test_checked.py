@@ -225,7 +225,6 @@ class Record(TypedDict):
         (TypeAliasType("Many", list[Rows]), lambda x: [x], "b[0]"),
         (TypeVar("T", bound=Rows), lambda x: x, "b"),
     ],
-    ids=str,
 )
 def test_tensors_are_found_in_containers(hint, holding, path):
     f = taking(Rows, hint)
