@@ -13,6 +13,7 @@ import numpy as np
 
 import shaped
 from benchmarks import harness, mlps, models
+from shaped import nn
 
 MEBIBYTE = 2**20 if sys.platform == "darwin" else 2**10  # In the unit of ru_maxrss.
 
@@ -29,7 +30,10 @@ def seconds(function):
 
 
 def jitted(mlp):
-    return mlps.shaped_step(mlp.model(), mlp.data(), shaped.Cpu(threads=1), shaped.jit)
+    model = mlp.model()
+    for weight in (x for x in model.parameters().values() if x.ndim == 2):
+        nn.init.kaiming_normal_(weight)  # Or a deep model's gradients would be subnormal.
+    return mlps.shaped_step(model, mlp.data(), shaped.Cpu(threads=1), shaped.jit)
 
 
 def first_call(mlp):

@@ -117,7 +117,7 @@ def test_kernels_compile_for_arm():
         arm = compiler.Host("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
         machine = llvm.Target.from_triple(arm.triple).create_target_machine(arm.cpu, arm.features)
         code = []
-        def cross_compile(function):
+        def cross_compile(function, is_hot=True):
             module = llvm.parse_assembly(function.text("kernel") + "attributes #0 = { nounwind }")
             module.verify()
             code.append(machine.emit_assembly(module))

@@ -83,7 +83,7 @@ class _Engine:
         self.attributes = f'\nattributes #0 = {{ nounwind "prefer-vector-width"="{bits}" }}'
         self.names = (f"shaped_{number}" for number in itertools.count())
 
-    def load(self, function: Function) -> int:
+    def load(self, function: Function, is_hot: bool) -> int:
         from llvmlite import binding as llvm
 
         name = next(self.names)
@@ -96,6 +96,8 @@ class _Engine:
         passes.add_simplify_cfg_pass()
         options = llvm.create_pipeline_tuning_options()
         passes.run(module.get_function(name), llvm.create_pass_builder(self.machine, options))
+        for attribute in () if is_hot else ("noinline", "optnone"):
+            module.get_function(name).add_function_attribute(attribute)
         self.jit.add_module(module)
         self.jit.finalize_object()
         address = self.jit.get_function_address(name)
@@ -113,10 +115,13 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def load(function: Function) -> int:
-    """Compile a function, and return its address, which stays valid."""
+def load(function: Function, *, is_hot: bool = True) -> int:
+    """Compile a function, and return its address, which stays valid.
+
+    One that is not hot, since it only calls those that are, compiles in half the time.
+    """
     with _compiling:
         try:
-            return _engine().load(function)
+            return _engine().load(function, is_hot)
         except RuntimeError as error:
             raise KernelError(f"LLVM refused a kernel: {error}") from error

@@ -29,7 +29,7 @@ MAX_SLOTS = 64
 @memoized()
 def compile_product(dtype: Dtype, batch_loops: int) -> int:
     """The address of the kernel. `matmul.launch` lists its words."""
-    return compiler.load(_Product(dtype, batch_loops))
+    return compiler.load(_Product(dtype, batch_loops), is_hot=False)
 
 
 class _Product(KernelFunction):
