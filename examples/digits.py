@@ -5,7 +5,6 @@ python examples/digits.py [--device auto|cpu|cuda] [--epochs 30]
 
 import argparse
 import inspect
-import os
 import subprocess
 import sys
 import tempfile
@@ -78,7 +77,8 @@ def check_with_a_mistake(folder: str) -> subprocess.Popen[str]:
     model = "\n".join(map(inspect.getsource, (Batch, Pixels, Hidden, Classes, Mlp)))
     wrong = model.replace("self.head(self.body(x))", "self.head(x)")
     Path(folder, "model.py").write_text(f"from shaped import Dim, Tensor, nn\n\n{wrong}")
-    command = [sys.executable, "-m", "mypy", "--pretty", f"--cache-dir={os.devnull}", "model.py"]
+    cache = Path.home() / ".cache" / "shaped" / "mypy"
+    command = [sys.executable, "-m", "mypy", "--pretty", f"--cache-dir={cache}", "model.py"]
     return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True)
 
 
