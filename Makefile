@@ -34,12 +34,10 @@ generate: .venv-test/installed
 	$(<D)/bin/python -m tools.signatures
 	$(<D)/bin/python -m tools.coefficients
 
-# Most of what the tests install is never imported, and compiling it all takes minutes.
-.venv-test/installed .venv-peers/installed: FLAGS = --no-compile
 .venv-gpu/installed: EXTRAS = test,examples,$(CUDA)
 .venv-gpu/installed: PEERS = torch
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet $(FLAGS) --editable ".[$(or $(EXTRAS),$*)]" $(PEERS)
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(or $(EXTRAS),$*)]" $(PEERS)
 	touch $@
