@@ -5,7 +5,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 from shaped.nn import Module, mode
 from shaped.replay import trees
@@ -20,6 +20,7 @@ from shaped.tensor.value import Value
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
 M = TypeVar("M", bound=Module)
 
 _MAX_RECORDINGS = 64
@@ -55,6 +56,13 @@ class _Cache:
         return type(self), ()
 
 
+class BoundJitted(Protocol[P, R_co]):
+    """A jitted method of one instance. It is no descriptor, so a checker never binds it twice."""
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    def explain(self) -> str: ...
+
+
 class Jitted(Generic[P, R]):
     """A function that is recorded once for each signature, and replayed from then on."""
 
@@ -71,8 +79,8 @@ class Jitted(Generic[P, R]):
     @overload
     def __get__(
         self: "Jitted[Concatenate[Any, Q], R]", instance: object, owner: type | None = None, /
-    ) -> "Jitted[Q, R]": ...
-    def __get__(self, instance: object, owner: type | None = None, /) -> "Jitted[..., R]":
+    ) -> BoundJitted[Q, R]: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> BoundJitted[..., R]:
         return self if instance is None else _Method(self, instance)
 
     def explain(self) -> str:

@@ -22,7 +22,7 @@ def test_mypy_agrees():
     run = subprocess.run(
         command, cwd=STATIC.parents[2], capture_output=True, text=True, check=False
     )
-    assert "Success: no issues found in 7 source files" in run.stdout, run.stdout + run.stderr
+    assert "Success: no issues found in 8 source files" in run.stdout, run.stdout + run.stderr
 
 
 @pytest.mark.parametrize(
