@@ -15,16 +15,21 @@ class HostBackend(Backend):
     """A backend whose blocks are NumPy arrays, aligned to a cache line."""
 
     def reserve(self, nbytes: int) -> Block:
-        padded = np.empty(nbytes + ALIGNMENT, np.uint8)
-        address = padded.ctypes.data
-        skip = -address % ALIGNMENT
-        return Block(padded[skip : skip + nbytes], address + skip)
+        return reserve(nbytes)
 
     def upload(self, array: NDArray[Any], buffer: Buffer) -> None:
         np.ndarray(array.shape, array.dtype, buffer.block.array, buffer.offset)[...] = array
 
     def download(self, buffer: Buffer, layout: Layout) -> NDArray[Any]:
         return view(buffer, layout).copy()
+
+
+def reserve(nbytes: int) -> Block:
+    """New memory with any contents, aligned to a cache line."""
+    padded = np.empty(nbytes + ALIGNMENT, np.uint8)
+    address = padded.ctypes.data
+    skip = -address % ALIGNMENT
+    return Block(padded[skip : skip + nbytes], address + skip)
 
 
 def view(buffer: Buffer, layout: Layout) -> NDArray[Any]:
