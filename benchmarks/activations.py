@@ -8,6 +8,7 @@ gradient. Each library allocates its results in its usual way, and all are check
 """
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -124,6 +125,7 @@ def first_call(run: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    os.environ["SHAPED_CACHE_DIR"] = os.devnull  # So that a first call builds its kernel.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("names", nargs="*")

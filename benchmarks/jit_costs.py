@@ -4,9 +4,11 @@ Each figure comes from a fresh process on one thread, so that no kernel or memor
 """
 
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -36,8 +38,15 @@ def jitted(mlp):
     return mlps.shaped_step(model, mlp.data(), shaped.Cpu(threads=1), shaped.jit)
 
 
-def first_call(mlp):
+def first_call(mlp, store):
+    os.environ["SHAPED_CACHE_DIR"] = store
     return seconds(jitted(mlp))
+
+
+def cold_and_warm(mlp):
+    """The first call with no kernel on disk, and then in another process."""
+    with tempfile.TemporaryDirectory() as store:
+        return [alone(first_call, mlp, store) for _ in range(2)]
 
 
 def recording_and_replay(depth, batch):
@@ -70,12 +79,9 @@ def peak_memory(library, workload):
 def main():
     harness.thread_count([1])
     harness.print_table(
-        ["First call, kernels built", "Time"],
+        ["First call", "Kernels built", "Kernels on disk"],
         (
-            (
-                mlp.name,
-                harness.duration(statistics.median(alone(first_call, mlp) for _ in range(3))),
-            )
+            (mlp.name, *map(harness.duration, np.median([cold_and_warm(mlp) for _ in range(3)], 0)))
             for mlp in mlps.MLPS
         ),
     )

@@ -1,7 +1,15 @@
+import os
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import shaped
+
+# The test processes share their kernels, and leave the user's own store alone.
+os.environ.setdefault(
+    "SHAPED_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache/kernels")
+)
 
 settings.register_profile(
     "seeded",

@@ -3,13 +3,18 @@
 import ctypes
 import functools
 import importlib
-import itertools
 import os
 import threading
 from typing import NamedTuple
 
+from shaped.backends import stored
 from shaped.backends.llvm.builder import Function
+from shaped.backends.llvm.cpython import Embedded
 from shaped.errors import DeviceUnavailable, KernelError
+
+_NAME = "kernel"
+_RECIPE = 1
+"""Raise this when `_Engine` compiles the same text in another way, to pass over stored kernels."""
 
 
 class Host(NamedTuple):
@@ -81,28 +86,41 @@ class _Engine:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.jit))
         bits = 8 * host().vector_bytes
         self.attributes = f'\nattributes #0 = {{ nounwind "prefer-vector-width"="{bits}" }}'
-        self.names = (f"shaped_{number}" for number in itertools.count())
+        self.addresses: dict[str, int] = {}
 
     def load(self, function: Function, is_hot: bool) -> int:
         from llvmlite import binding as llvm
 
-        name = next(self.names)
-        module = llvm.parse_assembly(function.text(name) + self.attributes, llvm.create_context())
+        text = function.text(_NAME) + self.attributes
+        digest = stored.digest(_RECIPE, llvm.llvm_version_info, host(), is_hot, text)
+        if digest not in self.addresses:
+            symbol = f"shaped_{digest}"
+            build = functools.partial(self.compile, text, symbol, is_hot)
+            # What holds this process's addresses is of no use to another.
+            code = build() if isinstance(function, Embedded) else stored.code("cpu", digest, build)
+            self.jit.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self.jit.finalize_object()
+            self.addresses[digest] = self.jit.get_function_address(symbol)
+        return self.addresses[digest]
+
+    def compile(self, text: str, symbol: str, is_hot: bool) -> bytes:
+        """An object file, in which the function is called `symbol`."""
+        from llvmlite import binding as llvm
+
+        module = llvm.parse_assembly(text, llvm.create_context())
         module.triple, module.data_layout = host().triple, str(self.machine.target_data)
         module.verify()  # LLVM aborts the process on IR that is not well formed.
+        function = module.get_function(_NAME)
+        function.name = symbol
         # Generators vectorise and hoist by themselves, so they need little of the optimizer.
         passes = llvm.create_new_function_pass_manager()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
         options = llvm.create_pipeline_tuning_options()
-        passes.run(module.get_function(name), llvm.create_pass_builder(self.machine, options))
+        passes.run(function, llvm.create_pass_builder(self.machine, options))
         for attribute in () if is_hot else ("noinline", "optnone"):
-            module.get_function(name).add_function_attribute(attribute)
-        self.jit.add_module(module)
-        self.jit.finalize_object()
-        address = self.jit.get_function_address(name)
-        self.jit.remove_module(module)
-        return address
+            function.add_function_attribute(attribute)
+        return self.machine.emit_object(module)
 
 
 _engine = functools.cache(_Engine)
@@ -116,7 +134,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def load(function: Function, *, is_hot: bool = True) -> int:
-    """Compile a function, and return its address, which stays valid.
+    """Compile a function, or find it on disk, and return its address, which stays valid.
 
     One that is not hot, since it only calls those that are, compiles in half the time.
     """
