@@ -29,10 +29,12 @@ check: .venv-peers/installed
 	$(<D)/bin/lint-imports
 	$(<D)/bin/python -m tools.signatures --check
 	$(<D)/bin/python -m tools.coefficients --check
+	$(<D)/bin/python -m tools.reference --check
 
 generate: .venv-test/installed
 	$(<D)/bin/python -m tools.signatures
 	$(<D)/bin/python -m tools.coefficients
+	$(<D)/bin/python -m tools.reference
 
 .venv-gpu/installed: EXTRAS = test,examples,$(CUDA)
 .venv-gpu/installed: PEERS = torch

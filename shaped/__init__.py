@@ -48,7 +48,7 @@ from shaped.tensor.tensor import Tensor
 
 # What is above tensors is imported on first use, so that importing the package stays quick.
 if _typing.TYPE_CHECKING:
-    from shaped import checkpoint, data, distributed, export, nn, optim, scalar, testing
+    from shaped import backends, checkpoint, data, distributed, export, nn, optim, scalar, testing
     from shaped.checking import checked
     from shaped.replay import Jitted, RecordingWarning, jit
 else:
@@ -101,6 +101,7 @@ __all__ = [
     "TapeError",
     "Tensor",
     "attempt",
+    "backends",
     "bf16",
     "bool_",
     "checked",

@@ -56,6 +56,7 @@ class Err(Generic[E_co]):
 
 
 Result: TypeAlias = Ok[T] | Err[DeviceError]
+"""`Ok[T] | Err[DeviceError]`: what a `try_` op returns."""
 
 
 def attempt(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Result[T]:

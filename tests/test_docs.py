@@ -14,7 +14,7 @@ def test_the_page_runs(page, tmp_path, monkeypatch):
 def test_links_between_files_lead_somewhere():
     broken = [
         f"{page.name}: {target}"
-        for page in [pages.ROOT / "README.md", *pages.ROOT.glob("docs/*.md")]
+        for page in [pages.ROOT / "README.md", *pages.ROOT.glob("docs/**/*.md")]
         for target in re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", page.read_text())
         if not (page.parent / target).exists()
     ]

@@ -5,18 +5,18 @@ python -m tools.coefficients --check  # or fails if that is stale
 """
 
 import itertools
-import sys
 import textwrap
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import mpmath as mp  # type: ignore[import-untyped]
 import numpy as np
 
+from tools import generated
+
 Real: TypeAlias = Any
 
-TARGET = Path(__file__).parent.parent / "shaped/backends/llvm/math/coefficients.py"
+TARGET = "shaped/backends/llvm/math/coefficients.py"
 TYPES: dict[str, Any] = {"float": np.float32, "double": np.float64}
 POINTS = 400
 
@@ -165,7 +165,4 @@ def source() -> str:
 
 
 if __name__ == "__main__":
-    if "--check" not in sys.argv:
-        TARGET.write_text(source(), encoding="utf-8")
-    elif TARGET.read_text(encoding="utf-8") != source():
-        sys.exit(f"{TARGET.name} is stale. Run: python -m tools.coefficients")
+    generated.write_or_check("tools.coefficients", {TARGET: source()})

@@ -3,11 +3,11 @@
     for case in testing.cases():
         testing.check(device, case)
 
-It needs no test framework: `check` raises `AssertionError`. The records are in `table/`.
+It needs no test framework: `check` raises `AssertionError`.
 """
 
-from shaped.testing.case import Case, Data, Sample
+from shaped.testing.case import Case
 from shaped.testing.checks import check
 from shaped.testing.table import cases
 
-__all__ = ["Case", "Data", "Sample", "cases", "check"]
+__all__ = ["Case", "cases", "check"]

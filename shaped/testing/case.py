@@ -106,17 +106,15 @@ class Sample:
 
 @dataclass(frozen=True, repr=False)
 class Case:
-    """All that is checked of one op.
-
-    The first sample should be a typical one, with a last axis that does not fill its vectors. It
-    is run in every dtype and layout, and differentiated twice. The others run in one dtype.
-    """
+    """All that is checked of one op."""
 
     name: str
     """`sum`, `nn.mse_loss` or `Device.zeros`. A second record for an op is `pow/whole`."""
     oracle: Callable[..., Any]
     """The op in NumPy. Floats reach it as float64, and names of the first tensor's axes as ints."""
     samples: Sequence[Sample]
+    """The first should be a typical one, with a last axis that does not fill its vectors. It is
+    run in every dtype and layout, and differentiated twice. The others run in one dtype."""
     _: KW_ONLY
     takes: Dtype = Floating
     """The family of dtypes that it takes. It must refuse the others."""

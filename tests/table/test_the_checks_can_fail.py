@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shaped import Cpu, Dim, ShapeError, f16, f32, f64, testing
-from shaped.testing import Case, Data, Sample
+from shaped.testing.case import Case, Data, Sample
 
 DEV = Cpu(native=False)
 

@@ -12,6 +12,7 @@ import shaped
 from shaped import ExportError, ShapeError, bf16, bool_, export, f16, f32, f64, i8, i32, testing
 from shaped.dims import is_named
 from shaped.export.converters import NATIVE
+from shaped.testing.case import Data
 from shaped.testing.trial import Trial, several
 from tests.peers.export.serving import CPU, Served, served
 
@@ -27,7 +28,7 @@ FINITE_ONLY = {
 
 
 def has_nan(sample):
-    given = (x.values for x in sample.args if isinstance(x, testing.Data) and x.values is not None)
+    given = (x.values for x in sample.args if isinstance(x, Data) and x.values is not None)
     return any(np.isnan(values.astype(float)).any() for values in given)
 
 
