@@ -1,8 +1,13 @@
-"""Buffers, and the pool that reuses their memory."""
+"""Buffers, and the pool that reuses their memory.
 
-import threading
+Nothing here takes a lock, which a fork or an interrupt could leave held. And no Python runs as a
+buffer dies, since a `KeyboardInterrupt` that is raised in a finalizer is lost.
+"""
+
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import MethodType
+from typing import Any
 
 from shaped.errors import OutOfMemory
 
@@ -10,58 +15,68 @@ _SMALLEST_BLOCK = 64
 _IDLE_ALLOWANCE = 256 << 20
 
 
-class Block(NamedTuple):
-    """Memory from a device: a flat array of bytes that owns it, and its address."""
+class Block:
+    """Memory from a device: a flat `array` of bytes that owns it, and its `address`."""
 
-    array: Any
-    address: int
+    __slots__ = ("__weakref__", "address", "array")
+
+    def __init__(self, array: Any, address: int) -> None:
+        self.array = array
+        self.address = address
 
 
-class Shelf(list[Block]):
-    """The idle blocks of one size, and how many of that size there are in all."""
+class _Shelf(list[Block]):
+    """The idle blocks of one size."""
 
     def __init__(self) -> None:
-        self.blocks = 0
-        self.lock = threading.RLock()
+        self.owned: set[weakref.ref[Block]] = set()
+        """All blocks of that size, idle or not. One that is freed leaves by itself."""
 
-    def count_blocks(self, change: int) -> None:
-        """Note that blocks were reserved, or given up."""
-        with self.lock:
-            self.blocks += change
+
+_KEEP = tuple
+"""A finalizer that does nothing."""
 
 
 class Buffer:
-    """A place in a block. The block is reused when its buffer and all views of it are gone."""
+    """An `address` in a `block`, which is reused when the buffer and all views of it are gone."""
 
-    __slots__ = ("__weakref__", "address", "block", "home", "owner")
+    __slots__ = ("__del__", "__weakref__", "_shelf", "address", "block", "owner")
 
-    def __init__(self, block: Block, address: int, owner: "Buffer | None" = None) -> None:
+    def __init__(self, block: Block, address: int) -> None:
         self.block = block
         self.address = address
-        self.owner = owner
-        self.home: Shelf | None = None
-
-    def __del__(self) -> None:
-        if self.home is not None:
-            self.home.append(self.block)
+        self.owner: Buffer | None = None
+        """The buffer that `at` took this one from."""
+        self._shelf: _Shelf | None = None
+        self.__del__: Callable[[], object] = _KEEP
 
     @property
     def offset(self) -> int:
         """How many bytes into `block.array` this is."""
         return self.address - self.block.address
 
+    @property
+    def is_pooled(self) -> bool:
+        """Whether it is a pool's own buffer, and so neither a view nor shared with other code."""
+        return self._shelf is not None
+
     def at(self, offset: int) -> "Buffer":
         """The place `offset` bytes further on."""
-        return Buffer(self.block, self.address + offset, self.owner or self) if offset else self
+        if not offset:
+            return self
+        view = Buffer(self.block, self.address + offset)
+        view.owner = self.owner or self
+        return view
 
     def disown(self) -> None:
         """Never reuse or overwrite this block: code outside the library is about to see it."""
         root = self.owner or self
         if isinstance(root, Alias):
             root.source.disown()
-        shelf, root.home = root.home, None
+        root.__del__ = _KEEP
+        shelf, root._shelf = root._shelf, None
         if shelf is not None:
-            shelf.count_blocks(-1)
+            shelf.owned.discard(weakref.ref(root.block))
 
 
 class Alias(Buffer):
@@ -84,30 +99,24 @@ def unaliased(buffer: Buffer) -> Buffer:
 class Pool:
     """Keeps freed blocks by size, since fresh memory costs page faults or a driver call.
 
-    Taking and returning a block are single list operations, so they need no lock. Only a miss
-    does any accounting.
+    Taking and returning a block are single list operations. Only a miss does any accounting.
     """
 
     def __init__(self, reserve: Callable[[int], Block], limit: int | None = None) -> None:
         """`reserve` gets a block from the device, or raises `MemoryError`."""
         self.limit = limit
         self._reserve = reserve
-        self._shelves: dict[int, Shelf] = {}
-        self._lock = threading.RLock()
-
-    @property
-    def _reserved(self) -> int:
-        return sum(size * shelf.blocks for size, shelf in list(self._shelves.items()))
+        self._shelves: dict[int, _Shelf] = {}
 
     @property
     def in_use(self) -> int:
         """The bytes that live buffers hold."""
-        return self._reserved - self.idle
+        return sum(size * (len(x.owned) - len(x)) for size, x in self._shelves.copy().items())
 
     @property
     def idle(self) -> int:
         """The bytes that are kept for reuse."""
-        return sum(size * len(shelf) for size, shelf in list(self._shelves.items()))
+        return sum(size * len(shelf) for size, shelf in self._shelves.copy().items())
 
     def allocate(self, nbytes: int) -> Buffer:
         """A buffer of at least `nbytes`, with any contents."""
@@ -116,8 +125,8 @@ class Pool:
     def allocator(self, nbytes: int) -> Callable[[], Buffer]:
         """`allocate` for one size, with all that can be worked out beforehand."""
         size = _block_size(nbytes)
-        shelf = self._shelves.setdefault(size, Shelf())
-        new = Buffer.__new__
+        shelf = self._shelves.setdefault(size, _Shelf())
+        new, put_back = Buffer.__new__, shelf.append
 
         def allocate() -> Buffer:
             try:
@@ -127,7 +136,8 @@ class Pool:
             # Outside the handler, or an OutOfMemory would keep every caller's tensors alive.
             block = block or self._grow(size)
             buffer = new(Buffer)
-            buffer.home = shelf
+            buffer.__del__ = MethodType(put_back, block)
+            buffer._shelf = shelf
             buffer.block = block
             buffer.address = block.address
             buffer.owner = None
@@ -137,26 +147,35 @@ class Pool:
 
     def release(self) -> None:
         """Give every idle block back to the device."""
-        with self._lock:
-            for shelf in list(self._shelves.values()):
-                while _drop_one(shelf):
-                    shelf.count_blocks(-1)
+        for shelf in self._shelves.copy().values():
+            shelf.clear()
 
     def _grow(self, size: int) -> Block:
-        with self._lock:
-            over_limit = self.limit is not None and self._reserved + size > self.limit
-            if over_limit or self.idle > max(_IDLE_ALLOWANCE, 2 * self.in_use):
-                self.release()
-            if self.limit is not None and self._reserved + size > self.limit:
-                raise self._exhausted(size, f"the limit is {self.limit:,}")
+        idle = self.idle
+        if idle > _IDLE_ALLOWANCE and idle > 2 * self.in_use:
+            self.release()
+        self._make_room(size, size)
+        block = self._try_reserve(size)
+        if block is None:
+            self.release()
             block = self._try_reserve(size)
-            if block is None:
-                self.release()
-                block = self._try_reserve(size)
-            if block is None:
-                raise self._exhausted(size, "the device has no more")
-            self._shelves[size].count_blocks(1)
-            return block
+        if block is None:
+            raise self._exhausted(size, "the device has no more")
+        owned = self._shelves[size].owned
+        owned.add(weakref.ref(block, owned.discard))
+        try:
+            self._make_room(0, size)  # Another thread may have taken the same room meanwhile.
+        except OutOfMemory:
+            del block
+            raise
+        return block
+
+    def _make_room(self, more: int, wanted: int) -> None:
+        """See that `more` bytes fit under the limit."""
+        if self.limit is not None and self.in_use + self.idle + more > self.limit:
+            self.release()
+            if self.in_use + more > self.limit:
+                raise self._exhausted(wanted, f"the limit is {self.limit:,}")
 
     def _try_reserve(self, size: int) -> Block | None:
         try:
@@ -168,14 +187,6 @@ class Pool:
         return OutOfMemory(
             f"cannot allocate {size:,} bytes: {self.in_use:,} are in use, and {cause}"
         )
-
-
-def _drop_one(shelf: list[Block]) -> bool:
-    try:
-        shelf.pop()
-    except IndexError:
-        return False
-    return True
 
 
 def _block_size(nbytes: int) -> int:

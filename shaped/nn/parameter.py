@@ -133,4 +133,4 @@ _ONE_HOLDER = sys.getrefcount(_probe.buffer)
 
 def owns_memory(variable: Variable) -> bool:
     """Whether nothing else can see this variable's buffer, so that an update may overwrite it."""
-    return sys.getrefcount(variable._buffer) == _ONE_HOLDER and variable._buffer.home is not None
+    return sys.getrefcount(variable._buffer) == _ONE_HOLDER and variable._buffer.is_pooled

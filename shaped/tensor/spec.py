@@ -1,7 +1,5 @@
 """`Spec`: all that is known of a tensor but its values."""
 
-import threading
-import weakref
 from collections.abc import Sequence
 from typing import final
 
@@ -9,6 +7,7 @@ from shaped.dims import Shape, describe
 from shaped.dtypes import Dtype
 from shaped.errors import DeviceMismatch
 from shaped.ir.backend import Backend
+from shaped.ir.interning import Interner
 from shaped.ir.layout import Layout, Strides, canonical, dense_strides
 
 
@@ -38,14 +37,14 @@ class Spec:
         cls, shape: Shape, dtype: Dtype, device: Place, strides: Strides | None = None
     ) -> "Spec":
         strides = dense_strides(shape) if strides is None else canonical(shape, strides)
-        key = shape, tuple(map(type, shape)), strides, dtype, device
-        with _interning:
-            spec = _interned.get(key)
-            if spec is None:
-                spec = _interned[key] = object.__new__(cls)
-                spec.shape, spec.dtype, spec.device = shape, dtype, device
-                spec.layout = Layout(dtype, tuple(map(int, shape)), strides)
-        return spec
+        # By the device's id, since a key outlives its spec for a while, and a device should not.
+        key = shape, tuple(map(type, shape)), strides, dtype, id(device)
+        if spec := _interned.get(key):
+            return spec
+        spec = object.__new__(cls)
+        spec.shape, spec.dtype, spec.device = shape, dtype, device
+        spec.layout = Layout(dtype, tuple(map(int, shape)), strides)
+        return _interned.add(key, spec)
 
     def viewed(self, shape: Shape, strides: Strides) -> "Spec":
         """Another view of the same memory."""
@@ -59,8 +58,7 @@ class Spec:
         return f"{describe(self.shape)}, {self.dtype.__name__}, {self.device!r}"
 
 
-_interned: weakref.WeakValueDictionary[object, Spec] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+_interned = Interner[Spec]()
 
 
 def common_device(op: str, specs: Sequence[Spec]) -> Place:

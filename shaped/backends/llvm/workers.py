@@ -6,12 +6,11 @@ chunks from the front while workers take them from the back, which also keeps ea
 data that it had in the kernel before. Threads and locks are CPython's own, which need no GIL.
 """
 
+import contextlib
 import ctypes
-import functools
 import os
-import threading
 
-from shaped.backends.llvm import compiler
+from shaped.backends.llvm import compiler, rooms
 from shaped.backends.llvm.builder import (
     I1,
     I32,
@@ -25,18 +24,19 @@ from shaped.backends.llvm.builder import (
 )
 from shaped.backends.llvm.cpython import Embedded, api
 from shaped.backends.llvm.frames import CHUNK, CODE, LENGTH, TASKS, WORD
+from shaped.ir.interrupts import uninterrupted
 
 _MAX_WORKERS = 255
 _SPINS = 20_000  # From 0.1 to 1 ms, by the cost of the processor's pause instruction.
 
 # The shared state, with a cache line for each group of words that changes together.
 _LINE = 8
-_BUSY, _WORKERS = 0, 1
+_BUSY = 0
 _FRAME, _SLOTS, _HELPERS = range(_LINE, _LINE + 3)
 _UNCLAIMED = 2 * _LINE  # The first chunk that is left in its upper half, the end in its lower.
 _DONE = 3 * _LINE
-_BEDS = 4 * _LINE  # For each worker: whether it is asleep, and the lock that it sleeps on.
-_STATE_WORDS = _BEDS + 2 * _MAX_WORKERS
+_BEDS = 4 * _LINE  # For each worker: whether it is asleep, the lock that it sleeps on, its room.
+_STATE_WORDS = _BEDS + 3 * _MAX_WORKERS
 
 
 class _Shared(Embedded):
@@ -74,7 +74,7 @@ class _Shared(Embedded):
     def has_chunks(self, unclaimed: Value) -> Value:
         return unclaimed >> 32 < unclaimed & 0xFFFF_FFFF
 
-    def take_chunks(self, from_front: bool) -> None:
+    def take_chunks(self, room: Value, from_front: bool) -> None:
         """Run chunks until none is left. The job cannot end, or change, while one is held."""
         unclaimed = Variable(self.get(_UNCLAIMED))
         with self.while_(lambda: self.has_chunks(unclaimed.value)):
@@ -85,7 +85,7 @@ class _Shared(Embedded):
                 size = self.header(frame, CHUNK)
                 start = (seen >> 32 if from_front else left & 0xFFFF_FFFF) * size
                 stop = self.smaller(start + size, self.header(frame, TASKS))
-                self.call(self.header(frame, CODE, POINTER), VOID, frame, slots, start, stop)
+                self.call(self.header(frame, CODE, POINTER), VOID, frame, slots, start, stop, room)
                 self.update("add", _DONE, 1)
             unclaimed.value = self.get(_UNCLAIMED)
 
@@ -94,14 +94,14 @@ def _worker(state: int) -> Function:
     """`void work(number)`, which never returns."""
     f = _Shared(state, I64)
     (me,) = f.arguments
-    bed, idle = me * 2 + _BEDS, Variable(f.constant(0))
+    bed, idle = me * 3 + _BEDS, Variable(f.constant(0))
 
     def wanted() -> Value:
         return f.has_chunks(f.get(_UNCLAIMED)) & (me < f.get(_HELPERS))
 
     with f.while_(lambda: f.constant(1, I1)):
         with f.when(wanted()):
-            f.take_chunks(from_front=False)
+            f.take_chunks(f.get(bed + 2, POINTER), from_front=False)
             idle.value = f.constant(0)
         f.pause()
         idle.value += 1
@@ -118,12 +118,12 @@ def _worker(state: int) -> Function:
 
 
 def _runner(state: int) -> Function:
-    """`i64 run(program, slots)`: 0, or the number, from 1, of the step that met a fault.
+    """`i64 run(program, slots, room)`: 0, or the number, from 1, of the step that met a fault.
 
     A program is its number of steps, how many workers may help, and then its frames.
     """
-    f = _Shared(state, POINTER, POINTER, returns=I64)
-    program, slots = f.arguments
+    f = _Shared(state, POINTER, POINTER, POINTER, returns=I64)
+    program, slots, _ = f.arguments
     next_frame = Variable(program + 2 * WORD)
     with f.loop(0, f.header(program, 0)) as step:
         frame = next_frame.value
@@ -147,18 +147,18 @@ def _runner(state: int) -> Function:
 
 
 def _run_alone(f: _Shared, frame: Value, slots: Value, tasks: Value) -> None:
-    f.call(f.header(frame, CODE, POINTER), VOID, frame, slots, f.constant(0), tasks)
+    f.call(f.header(frame, CODE, POINTER), VOID, frame, slots, f.constant(0), tasks, f.arguments[2])
 
 
 def _share(f: _Shared, frame: Value, slots: Value, chunks: Value, helpers: Value) -> None:
     for word, value in ((_FRAME, frame), (_SLOTS, slots), (_HELPERS, helpers), (_DONE, 0)):
         f.put(word, value)
     f.put(_UNCLAIMED, chunks, "seq_cst")
-    with f.loop(0, f.smaller(f.smaller(helpers, chunks - 1), f.get(_WORKERS))) as worker:
-        bed = worker * 2 + _BEDS
+    with f.loop(0, f.smaller(f.smaller(helpers, chunks - 1), f.constant(_MAX_WORKERS))) as worker:
+        bed = worker * 3 + _BEDS
         with f.when(f.get(bed).differs(0)), f.when(f.update("xchg", bed, 0).differs(0)):
             f.python("PyThread_release_lock", VOID, f.get(bed + 1, POINTER))
-    f.take_chunks(from_front=True)
+    f.take_chunks(f.arguments[2], from_front=True)
     waited = Variable(f.constant(0))
     with f.while_(lambda: f.get(_DONE) < chunks):
         f.pause()
@@ -170,51 +170,53 @@ def _share(f: _Shared, frame: Value, slots: Value, chunks: Value, helpers: Value
 
 
 class Workers:
-    """The process's one pool. It starts threads as programs first need them."""
+    """The process's one pool. It starts threads as programs first need them.
+
+    It takes no lock of Python's, which a fork or an interrupt could leave held.
+    """
 
     def __init__(self) -> None:
         # Never freed, like the code: a worker may be spinning on it as the interpreter exits.
         calloc = api("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
         self._address = -(-calloc(_STATE_WORDS + _LINE, WORD) // 64) * 64
         self._state = (ctypes.c_int64 * _STATE_WORDS).from_address(self._address)
-        self._hiring = threading.Lock()
-        self.wanted = 0
+        self._hirers: dict[int, object] = {}
+        """For each worker, a token of the call that started it."""
         self.run = compiler.load(_runner(self._address))
-        """The address of `run(program, slots)`."""
+        """The address of `run(program, slots, room)`."""
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget)
 
-    @functools.cached_property
-    def _work(self) -> int:
-        return compiler.load(_worker(self._address))
-
     def hire(self, count: int) -> None:
         """Have at least `count` workers, or as many as the system allows."""
-        if self.wanted >= count:
-            return
-        pointer = ctypes.c_void_p
-        with self._hiring:
-            self.wanted = max(self.wanted, count)
-            for number in range(self._state[_WORKERS], min(count, _MAX_WORKERS)):
-                lock = api("PyThread_allocate_lock", pointer)()
-                api("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
-                self._state[_BEDS + 2 * number + 1] = lock
-                start = api("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
-                if start(self._work, number) == -1:
-                    return
-                self._state[_WORKERS] = number + 1
+        if len(self._hirers) < count and len(self._hirers) < _MAX_WORKERS:
+            uninterrupted(self._hire, compiler.load(_worker(self._address)), count)
+
+    def _hire(self, work: int, count: int) -> None:
+        token = object()
+        for number in range(min(count, _MAX_WORKERS)):
+            if self._hirers.setdefault(number, token) is token:
+                with contextlib.suppress(MemoryError):  # Callers do whatever no worker takes.
+                    self._start(work, number)
+
+    def _start(self, work: int, number: int) -> None:
+        pointer, bed = ctypes.c_void_p, _BEDS + 3 * number
+        if lock := api("PyThread_allocate_lock", pointer)():
+            api("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
+            self._state[bed + 1], self._state[bed + 2] = lock, rooms.permanent()
+            api("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)(work, number)
 
     def _forget(self) -> None:
         """A forked child has none of the threads, and hires its own when it needs them."""
         ctypes.memset(self._address, 0, _STATE_WORDS * WORD)
-        self._hiring, self.wanted = threading.Lock(), 0
+        self._hirers = {}
 
 
-_creating = threading.Lock()
-_pool = functools.cache(Workers)
+_pools: list[Workers] = []
 
 
 def pool() -> Workers:
-    """The pool."""
-    with _creating:
-        return _pool()
+    """The pool. Of those that threads make at the same moment, the first is used."""
+    if not _pools:
+        _pools.append(Workers())
+    return _pools[0]
