@@ -35,7 +35,7 @@ def apply(op: Op, operands: Sequence[Value], numbers: Sequence[float] = ()) -> V
             key, buffers, histories = _unpacked(op, operands)
     except AttributeError:
         key, buffers, histories = _unpacked(op, operands)
-    plan = _plans.get(key) or _plan(key)
+    plan = (observers and observer().planned(op, key[1:])) or _plans.get(key) or _plan(key)
 
     kernel = plan.kernel
     if kernel is None:
@@ -66,7 +66,7 @@ def apply_all(
     result's layout, and nothing else may hold its buffer.
     """
     key, buffers, histories = _unpacked(op, operands)
-    plan = _plans.get(key) or _plan(key)
+    plan = (observers and observer().planned(op, key[1:])) or _plans.get(key) or _plan(key)
 
     assert plan.kernel is not None
     for position, allocate in enumerate(plan.allocators):

@@ -5,7 +5,7 @@ to variables, state that lives on the host, and data that leaves the device.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeAlias
 
@@ -21,6 +21,24 @@ Advance: TypeAlias = Callable[[], tuple[Sequence[float], Undo]]
 
 class Observer:
     """Sees everything, and does nothing."""
+
+    generalizes = False
+    """Whether what it sees will run at other sizes, so that no op may be chosen for these alone."""
+
+    def planned(self, op: Op, specs: Sequence[Spec]) -> Plan | None:
+        """An op is about to run. A plan that is given is used this once, in place of its own."""
+        return None
+
+    def looped(
+        self,
+        name: str,
+        settings: Mapping[str, object],
+        operands: Sequence[Value],
+        results: Sequence[Spec],
+        loop: Callable[[], Sequence[Value]],
+    ) -> Sequence[Value]:
+        """Run a Python `loop` over an axis, which an observer may take for one op."""
+        return loop()
 
     def ran(
         self,
