@@ -13,9 +13,16 @@ def translated(ours):
     model = torch.nn.Linear(6, 3)
     model.load_state_dict({k: torch.from_dlpack(p) for k, p in ours["model"].parameters().items()})
     return {
-        **{"torch": torch, "nn": torch.nn, "F": torch.nn.functional},
-        **{"DataLoader": DataLoader, "TensorDataset": TensorDataset},
-        **{"x": x, "y": y, "mask": mask, "model": model, "loss": model(x).square().sum()},
+        "torch": torch,
+        "nn": torch.nn,
+        "F": torch.nn.functional,
+        "DataLoader": DataLoader,
+        "TensorDataset": TensorDataset,
+        "x": x,
+        "y": y,
+        "mask": mask,
+        "model": model,
+        "loss": model(x).square().sum(),
         "opt": torch.optim.SGD(model.parameters()),
     }
 
