@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 _BLOCK = re.compile(r"^```python( raises)?\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.S | re.M)
+_UP_TO_AN_ERROR = re.compile(r".*?^# error: [^\n]*\n|.+", re.S | re.M)
 _HEAVY = re.compile(r"\b(?:import|from) (?:torch|jax|onnx|tensorrt|huggingface_hub)|export\.onnx\(")
 
 
@@ -24,7 +25,7 @@ def pages(*, heavy):
 
 
 def run(page, monkeypatch):
-    """A block tagged `raises` must raise.
+    """A block tagged `raises` must raise, and so must each part that ends in mypy's `# error:`.
 
     If the next block shows that error, it must be exact, but for the folder of a file.
     """
@@ -32,13 +33,19 @@ def run(page, monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for block in _BLOCK.finditer(text):
         raises, source, shown = block.groups()
-        code = compile("\n" * text.count("\n", 0, block.start(2)) + source, str(page), "exec")
         if not raises:
-            exec(code, vars(module))
+            _execute(source, block.start(2), page, module)
             continue
-        with pytest.raises(Exception) as caught:
-            exec(code, vars(module))
-        assert not isinstance(caught.value, NameError | ImportError), caught.value
+        for part in _UP_TO_AN_ERROR.finditer(source):
+            with pytest.raises(Exception) as caught:
+                _execute(part[0], block.start(2) + part.start(), page, module)
+            assert not isinstance(caught.value, NameError | ImportError | SyntaxError), caught.value
         if shown and re.match(r"\w+: ", shown) and "error: " not in shown:
             said = re.sub(r"(?<!\S)/\S+/", "", f"{caught.typename}: {caught.value}")
             assert shown.split() == said.split(), f"the page should show\n{said}"
+
+
+def _execute(source, offset, page, module):
+    """Run a part of the page, under its own line numbers."""
+    above = "\n" * page.read_text().count("\n", 0, offset)
+    exec(compile(above + source, str(page), "exec"), vars(module))

@@ -3,7 +3,9 @@
 A hint is only the text of an `AttributeError`. So `hasattr` is false, and checkers see nothing.
 """
 
+import sys
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import NoReturn
 
 
@@ -13,6 +15,7 @@ def _table(rows: Mapping[str, str]) -> dict[str, str]:
 
 _TRACING = "Only `with model.training():` and x.trace() record, and x.detach() stops that."
 _GRADIENTS = "Gradients are returned, and never stored: grads = loss.backward(), then grads[x]."
+_MAKING = "A device makes tensors: dev = shaped.Cpu(), then dev.tensor(data) or dev.zeros(shape)."
 _DEVICES = "Use .to(shaped.Cuda()) or .to(shaped.Cpu())."
 _FILES = "Use model.save(path) and model.load(path), or shaped.checkpoint for a whole run."
 
@@ -68,7 +71,7 @@ OPTIMIZER = _table(
 )
 SHAPED = _table(
     {
-        "zeros ones full arange": "A device makes tensors, as in shaped.Cpu().zeros((2, 3)).",
+        "zeros ones full arange": _MAKING,
         "zeros_like ones_like full_like": "Use x.device.zeros(x.shape, x.dtype), and so on.",
         "rand randn rand_like randn_like": "Use dev.uniform(shape) or dev.normal(shape).",
         "from_numpy as_tensor": "Use dev.tensor(array).",
@@ -144,3 +147,12 @@ def for_module(module: str, hints: Mapping[str, str]) -> Callable[[str], NoRetur
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
     return missing
+
+
+class _TensorPackage(ModuleType):
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(f"{self.__name__} is a package. {_MAKING}")
+
+
+# `shaped.tensor(data)` finds this package, and Python would say only that it is not callable.
+sys.modules[__name__.rpartition(".")[0]].__class__ = _TensorPackage
