@@ -36,10 +36,12 @@ generate: .venv-test/installed
 	$(<D)/bin/python -m tools.coefficients
 	$(<D)/bin/python -m tools.reference
 
+# The tests import little of what they install, and compiling all of it would take minutes.
+.venv-test/installed .venv-peers/installed: FLAGS = --no-compile
 .venv-gpu/installed: EXTRAS = test,examples,$(CUDA)
 .venv-gpu/installed: PEERS = torch
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable ".[$(or $(EXTRAS),$*)]" $(PEERS)
+	$(@D)/bin/python -m pip install --quiet $(FLAGS) --editable ".[$(or $(EXTRAS),$*)]" $(PEERS)
 	touch $@
