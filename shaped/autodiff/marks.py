@@ -4,8 +4,9 @@ Such a parameter's gradient would be partial, so an optimizer refuses it. Every 
 joins its operands' marks, so a set of them is a bitmask.
 """
 
+import functools
 import itertools
-from typing import final
+from typing import Self, final
 
 _fresh_bits = itertools.count()
 _free_bits: list[int] = []
@@ -24,12 +25,15 @@ class Marks:
     def __contains__(self, mark: "Mark") -> bool:
         return bool(self.mask & mark.mask)
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
 
 @final
 class Mark(Marks):
     """The set of one parameter. It also stands for that parameter, without keeping it alive."""
 
-    __slots__ = ()
+    __slots__ = ("__del__",)
 
     def __init__(self) -> None:
         try:
@@ -37,9 +41,8 @@ class Mark(Marks):
         except IndexError:
             bit = next(_fresh_bits)
         super().__init__(1 << bit, ())
-
-    def __del__(self, free: list[int] = _free_bits) -> None:
-        free.append(self.mask.bit_length() - 1)
+        # A built-in, since a KeyboardInterrupt that is raised in a finalizer is lost.
+        self.__del__ = functools.partial(_free_bits.append, bit)
 
 
 def join(a: Marks | None, b: Marks | None) -> Marks | None:

@@ -94,6 +94,7 @@ class Change:
         """Call `attempt`, which gets as far as `write`, then `finish`, which can be repeated."""
         try:
             result = attempt()
+            self._written.append(None)  # Some changes need no kernel.
             finish()
         except BaseException:
             finish() if self._written else self.undo()

@@ -1,35 +1,39 @@
 """What `training()` has turned on, in this thread."""
 
-import threading
 from collections.abc import Iterable
+from typing import Any
 
 from shaped.autodiff.marks import Mark
+from shaped.tensor.scoped import Local, Scoped
 
 
-class _Mode(threading.local):
-    traced: frozenset[Mark] = frozenset()
-    stochastic: frozenset[int] = frozenset()
-    """The ids of the modules that use dropout and batch statistics."""
+class _Mode(Local):
+    def __init__(self) -> None:
+        super().__init__()
+        self.traced: frozenset[Mark] = frozenset()
+        self.stochastic: frozenset[int] = frozenset()
+        """The ids of the modules that use dropout and batch statistics."""
 
 
 current = _Mode()
 
 
-class Training:
+class Training(Scoped):
     """A block that traces some parameters, and sets some modules' mode."""
 
+    __slots__ = ()
+
     def __init__(self, marks: Iterable[Mark], modules: Iterable[object], stochastic: bool) -> None:
-        self._marks = frozenset(marks)
-        self._modules = list(modules)  # Held, so that no other object can take their ids.
-        self._stochastic = stochastic
-        self._before: list[tuple[frozenset[Mark], frozenset[int]]] = []
+        traced, held = frozenset(marks), list(modules)  # No other object can take their ids.
 
-    def __enter__(self) -> None:
-        traced, stochastic = current.traced, current.stochastic
-        self._before.append((traced, stochastic))
-        ids = set(map(id, self._modules))
-        current.traced = traced | self._marks
-        current.stochastic = stochastic | ids if self._stochastic else stochastic - ids
+        def changes() -> dict[str, Any]:
+            ids = set(map(id, held))
+            after = current.stochastic | ids if stochastic else current.stochastic - ids
+            return {"traced": current.traced | traced, "stochastic": after}
 
-    def __exit__(self, *exception: object) -> None:
-        current.traced, current.stochastic = self._before.pop()
+        super().__init__(current, changes)
+
+
+def deterministic() -> Scoped:
+    """A block in which no module uses dropout or batch statistics."""
+    return Scoped(current, lambda: {"stochastic": frozenset()})

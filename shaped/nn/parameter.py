@@ -1,9 +1,9 @@
 """`Parameter` and `Buffer`: the only tensors that change."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex
 
 from typing_extensions import TypeVar
 
@@ -12,6 +12,7 @@ from shaped.autodiff.marks import Mark
 from shaped.autodiff.tape import History, Source
 from shaped.dtypes import Floating
 from shaped.ir import memory
+from shaped.ir.interrupts import twice_if_need_be
 from shaped.nn import mode
 from shaped.result import Result, attempt
 from shaped.shapes import matching
@@ -48,21 +49,32 @@ class Variable(Tensor[S, Any, Any]):
         matching.same("assign", mine.shape, theirs.shape)
         dtypes.common("assign", mine.dtype, theirs.dtype)
         common_device("assign", (mine, theirs))
-        self._rebind(_stored(conversion.to(detach(value), mine.device)), mine)
+        rebind([(self, _stored(conversion.to(detach(value), mine.device)), mine)])
 
     def try_assign(self, value: Tensor[S, Any, Any], /) -> Result[None]:
         """`assign`, returning a device failure as an `Err`."""
         return attempt(self.assign, value)
 
     def _rebind(self, data: memory.Buffer, spec: Spec) -> None:
-        """Every change goes through here."""
+        """Every change goes through here. It can be repeated."""
         if observers:
             observer().assigned(self, data)
-        self._buffer, self._spec = memory.unaliased(data), spec
         self._changed()
+        self._buffer, self._spec = memory.unaliased(data), spec
 
     def _changed(self) -> None:
         """Note that the values are new, whether in this buffer or another."""
+
+    if not TYPE_CHECKING:
+
+        def _refuse(self, other: object, /) -> NoReturn:
+            """`p -= step` would rebind a name to a plain tensor, and leave `p` as it was."""
+            raise TypeError(
+                f"a {type(self).__name__} is not changed by -= and the like. To change it, write "
+                "p.assign(p - step), and for a new tensor, y = p - step."
+            )
+
+        __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _refuse
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return _restore, (type(self), detach(self), self._frozen)
@@ -99,7 +111,8 @@ class Parameter(Variable[S]):
     def _leaf(self) -> Source:
         """The present value's place on the tape. A replayed step never needs one."""
         if self._node is None:
-            self._node = Source(self._mark)
+            made = Source(self._mark)
+            self._node = self._node or made  # Another thread may have made one meanwhile.
         return self._node
 
     @property
@@ -114,6 +127,16 @@ class Parameter(Variable[S]):
     def _changed(self) -> None:
         if self._node is not None:
             self._node.stale, self._node = True, None
+
+
+def rebind(changes: Sequence[tuple[Variable, memory.Buffer, Spec]]) -> None:
+    """Give variables new dense buffers and specs: all of them or none, even under Ctrl-C."""
+
+    def each() -> None:
+        for variable, data, spec in changes:
+            variable._rebind(data, spec)
+
+    twice_if_need_be(each)
 
 
 def _stored(value: Value) -> memory.Buffer:
@@ -133,4 +156,8 @@ _ONE_HOLDER = sys.getrefcount(_probe.buffer)
 
 def owns_memory(variable: Variable) -> bool:
     """Whether nothing else can see this variable's buffer, so that an update may overwrite it."""
-    return sys.getrefcount(variable._buffer) == _ONE_HOLDER and variable._buffer.is_pooled
+    return (
+        sys.getrefcount(variable._buffer) == _ONE_HOLDER
+        and variable._buffer.is_pooled
+        and variable._spec.device._overwrites
+    )

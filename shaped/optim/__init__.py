@@ -1,5 +1,7 @@
 """Optimizers. Their defaults and their arithmetic are PyTorch's."""
 
+import typing as _typing
+
 from shaped.optim.adam import Adam, AdamW
 from shaped.optim.groups import Group
 from shaped.optim.optimizer import Optimizer
@@ -7,6 +9,7 @@ from shaped.optim.rmsprop import RMSprop
 from shaped.optim.scaling import LossScale
 from shaped.optim.schedules import Cosine, Schedule, Warmup
 from shaped.optim.sgd import SGD
+from shaped.tensor import hints as _hints
 
 __all__ = [
     "SGD",
@@ -20,3 +23,6 @@ __all__ = [
     "Schedule",
     "Warmup",
 ]
+
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _hints.for_module(__name__, _hints.OPTIM)

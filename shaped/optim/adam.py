@@ -12,6 +12,7 @@ from shaped.optim.settings import Setting, Settings
 class Adam(Optimizer):
     """Adam. Its `weight_decay` is an L2 penalty, added to the gradient."""
 
+    __slots__ = ()
     _kind = "Adam"
 
     betas = Setting[tuple[float, float]]()
@@ -21,8 +22,8 @@ class Adam(Optimizer):
         self,
         model: Module,
         /,
-        *,
         lr: float = 1e-3,
+        *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
@@ -45,14 +46,15 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam, with a `weight_decay` that shrinks the parameters directly."""
 
+    __slots__ = ()
     _kind = "AdamW"
 
     def __init__(
         self,
         model: Module,
         /,
-        *,
         lr: float = 1e-3,
+        *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,

@@ -7,16 +7,18 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypedDict
 
 from shaped.dtypes import Floating, f16
 from shaped.errors import TapeError
+from shaped.ir import memory
+from shaped.ir.interrupts import Change, Undo
 from shaped.nn.module import Module
-from shaped.nn.parameter import Buffer, Parameter, Variable, owns_memory
+from shaped.nn.parameter import Buffer, Parameter, Variable, owns_memory, rebind
 from shaped.optim import fused, groups
 from shaped.optim.groups import Group
 from shaped.optim.scaling import LossScale
 from shaped.optim.schedules import Schedule
 from shaped.optim.settings import Setting, Settings, bounded, checked
 from shaped.result import Result, attempt
-from shaped.tensor import observing
-from shaped.tensor.dispatch import apply_all
+from shaped.tensor import hints, observing
+from shaped.tensor.dispatch import apply_change
 from shaped.tensor.gradients import Gradients
 from shaped.tensor.ops import conversion, creation
 from shaped.tensor.ops.tracing import backward
@@ -63,6 +65,12 @@ class Optimizer(ABC):
     parameters settings of their own, and `schedule` multiplies every learning rate.
     """
 
+    # With slots, a misspelt setting is an error.
+    __slots__ = (
+        "__weakref__", "_group_of", "_groups", "_loss_scale", "_model", "_name", "_refits", "_rule",
+        "_settings", "_states", "_steps", "_unused", "schedule",
+    )  # fmt: skip
+
     lr = Setting[float]()
     weight_decay = Setting[float]()
 
@@ -73,13 +81,17 @@ class Optimizer(ABC):
     def __init__(self, model: Module, settings: Settings, options: Options) -> None:
         name = self._name = type(self).__name__
         if not isinstance(model, Module):
-            raise TypeError(f"{name}: takes the model itself, not {type(model).__name__}")
+            raise TypeError(
+                f"{name}: takes the model itself, not {type(model).__name__}. To train loose "
+                "parameters, make them attributes of an nn.Module."
+            )
         if not model.parameters():
             raise ValueError(f"{name}: the model has no parameters")
         for keyword in options.keys() - Options.__optional_keys__:
             raise TypeError(f"{name}: got an unexpected keyword argument {keyword!r}")
-        self.model = model
+        self._model = model
         self.schedule = options.get("schedule")
+        """The factor on every learning rate, as a function of `steps`. It may be replaced."""
         self._loss_scale = options.get("loss_scale")
         if not isinstance(self._loss_scale, LossScale | None):
             raise TypeError(f"{name}: loss_scale must be a LossScale, not {self._loss_scale!r}")
@@ -94,6 +106,11 @@ class Optimizer(ABC):
         for group in self._groups:
             self._settings_of(group)
         self._factor()
+
+    @property
+    def model(self) -> Module:
+        """The model whose parameters it updates."""
+        return self._model
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -127,7 +144,7 @@ class Optimizer(ABC):
         return attempt(self.backward, loss)
 
     def update(self, grads: Gradients, /, *, unused: Unused | None = None) -> None:
-        """Take one step. It is applied to every parameter, or, if this raises, to none.
+        """Take one step. It is applied to every parameter or to none, even under Ctrl-C.
 
         A gradient that is missing, stale or partial is a `TapeError`. With `unused="skip"`, a
         parameter that has no gradient is left as it is.
@@ -148,49 +165,53 @@ class Optimizer(ABC):
         if observed := bool(observing.active):
             refits = self._refits
             observing.observer().assumed(lambda: self._refits == refits)
-        numbers, undo = observing.live(functools.partial(self._advance, states))
-        try:
-            results = apply_all(op, [*variables, *gradients], numbers, overwrite)
-        except BaseException:
-            undo()
-            raise
-        for variable, result in zip(variables, results, strict=True):
-            # State that was overwritten where it lay has no gradient to make stale.
-            if result._data is not variable._buffer or type(variable) is not Buffer or observed:
-                variable._rebind(result._data, variable._spec)
+        change, results = Change(), list[memory.Buffer]()
+
+        def run() -> None:
+            numbers = observing.advanced(functools.partial(self._advance, states), change.undos)
+            apply_change(change, op, [*variables, *gradients], numbers, overwrite, results)
+
+        def finish() -> None:
+            for variable, data in zip(variables, results, strict=True):
+                # State that was overwritten where it lay has no gradient to make stale.
+                if data is not variable._buffer or type(variable) is not Buffer or observed:
+                    variable._rebind(data, variable._spec)
+
+        change.make(run, finish)
 
     def try_update(self, grads: Gradients, /, *, unused: Unused | None = None) -> Result[None]:
         """`update`, returning a device failure as an `Err`. Nothing has changed then."""
         return attempt(self.update, grads, unused=unused)
 
-    def _advance(self, states: Sequence[State]) -> tuple[list[float], observing.Undo]:
-        """Count one step for these parameters, and give its numbers. It is all that the host does.
-
-        If this raises, nothing has been counted.
-        """
+    def _advance(self, states: Sequence[State], undos: list[Undo]) -> list[float]:
+        """Count one step for these parameters, and give its numbers: all that the host does."""
         factor, scale = self._factor(), self._loss_scale
         rows: dict[tuple[Group | None, int], Sequence[float]] = {}
         numbers: list[float] = []
-        group, steps = None, -1
+        group, steps, counts = None, -1, []
         for state in states:
             if state.steps != steps or state.group is not group:
                 key = group, steps = state.group, state.steps
                 row = rows.get(key) or rows.setdefault(key, self._numbers(group, steps, factor))
             numbers += row
+            counts.append(steps)
         if scale is not None:
             numbers += scale._numbers
-        self._count(states, 1)
-        return numbers, lambda: self._count(states, -1)
+        undos.append(functools.partial(self._set_counts, self._steps, states, counts))
+        self._set_counts(self._steps, states, counts, 1)
+        return numbers
 
     def _numbers(self, group: Group | None, taken: int, factor: float) -> Sequence[float]:
         settings = self._settings_of(group)
         row = taken + 1.0, *self._row(settings["lr"] * factor, settings)
         return self._rule.coefficients(*row) if self._loss_scale is None else row
 
-    def _count(self, states: Sequence[State], steps: int) -> None:
-        self._steps += steps
-        for state in states:
-            state.steps += steps
+    def _set_counts(
+        self, total: int, states: Sequence[State], counts: Sequence[int], more: int = 0
+    ) -> None:
+        self._steps = total + more
+        for state, count in zip(states, counts, strict=False):
+            state.steps = count + more
 
     @abstractmethod
     def _row(self, lr: float, settings: Settings) -> tuple[float, ...]:
@@ -241,7 +262,7 @@ class Optimizer(ABC):
                 f"update: takes what loss.backward() returns, not {type(grads).__name__}"
             )
         stale, parameters, gradients = grads._stale(), [], []
-        for path, parameter in self.model.parameters().items():
+        for path, parameter in self._model.parameters().items():
             if parameter._frozen:
                 continue
             mark = parameter._mark
@@ -279,9 +300,10 @@ class Optimizer(ABC):
             state = self._states[parameter] = State(self._group_of.get(parameter))
         if state.suits is not spec:
             old, kept = state.tensors, self._kept(spec)
+            self._refits += bool(old or state.suits) and old.keys() != kept.keys()
+            state.suits = None
             with observing.unobserved():
                 state.tensors = {name: fitted(old.get(name), kept[name]) for name in kept}
-            self._refits += state.suits is not None and old.keys() != kept.keys()
             state.suits = spec
         return state
 
@@ -298,14 +320,16 @@ class Optimizer(ABC):
         return f"{self._name}({settings})"
 
 
+hints.explain(Optimizer, hints.OPTIMIZER)
+
+
 def fitted(tensor: Buffer | None, spec: Spec) -> Buffer:
     """A state tensor with this spec: the same one, converted in place, or else zeros."""
     if tensor is None:
         return Buffer(creation.zeros(spec.device, spec.shape, spec.dtype))  # type: ignore[arg-type]
     if tensor._spec is not spec:
-        tensor._rebind(
-            conversion.astype(conversion.to(tensor, spec.device), spec.dtype)._data, spec
-        )
+        converted = conversion.astype(conversion.to(tensor, spec.device), spec.dtype)
+        rebind([(tensor, converted._data, spec)])
     return tensor
 
 

@@ -12,6 +12,7 @@ from shaped.optim.settings import Setting, Settings
 class RMSprop(Optimizer):
     """Divides the gradient by its running root mean square, or if `centered`, by its deviation."""
 
+    __slots__ = ()
     _kind = "RMSprop"
 
     alpha = Setting[float]()
@@ -22,8 +23,8 @@ class RMSprop(Optimizer):
         self,
         model: Module,
         /,
-        *,
         lr: float = 1e-2,
+        *,
         alpha: float = 0.99,
         eps: float = 1e-8,
         weight_decay: float = 0.0,

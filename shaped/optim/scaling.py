@@ -3,7 +3,7 @@
 from typing import Any
 
 from shaped.dtypes import compute_type, f32, i64
-from shaped.nn.parameter import Buffer
+from shaped.nn.parameter import Buffer, rebind
 from shaped.optim.settings import bounded, whole
 from shaped.tensor import observing
 from shaped.tensor.cpu import Cpu
@@ -57,7 +57,7 @@ class LossScale:
             if variable._spec.device._joined(device) is None:
                 with observing.unobserved():
                     moved = conversion.to(variable, device)
-                    variable._rebind(moved._data, moved._spec)
+                    rebind([(variable, moved._data, moved._spec)])
         return self._scale, self._streak
 
     def _backward(self, loss: Value) -> Gradients:

@@ -12,6 +12,7 @@ from shaped.optim.settings import Setting, Settings
 class SGD(Optimizer):
     """Gradient descent, with optional momentum, Nesterov's look-ahead and an L2 penalty."""
 
+    __slots__ = ("_nesterov",)
     _kind = "SGD"
 
     momentum = Setting[float]()
@@ -21,8 +22,8 @@ class SGD(Optimizer):
         self,
         model: Module,
         /,
-        *,
         lr: float = 1e-3,
+        *,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,

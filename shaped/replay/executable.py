@@ -1,6 +1,5 @@
 """From a graph to kernels: as a rule, one for the whole of it."""
 
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 from shaped.ir.backend import HostWork, Kernel
 from shaped.ir.expr import walk
+from shaped.ir.interrupts import Change
 from shaped.ir.memory import Buffer
 from shaped.ir.primitives import SCRATCH, Gather, Map, MatmulThen, Program, Ref, Scatter, Step
 from shaped.replay import arena, fusion, simplify
@@ -40,6 +40,10 @@ class Executable:
             ]
             self._segments.append(_Segment(members, escaping))
         self._allocators = [pair for segment in self._segments for pair in segment.allocators]
+        last_start = end - len(self._segments[-1].nodes) if self._segments else 0
+        risky = (at for at, node in enumerate(self.nodes) if _can_fail(node))
+        self._last_risk = max([last_start - 1, *risky])
+        """The last node after which a wrong index, or a later segment's allocation, can raise."""
 
     def can_overwrite(self, old: Storage, new: Storage) -> bool:
         """Whether `new` may be written into the buffer of `old`.
@@ -72,21 +76,25 @@ class Executable:
         ]
         return all(read == (0, layout) for read in reads)
 
-    @functools.cached_property
-    def _last_risk(self) -> int:
-        """The last node after which a wrong index, or a later segment's allocation, can raise."""
-        last_segment = len(self.nodes) - len(self._segments[-1].nodes)
-        return max(
-            [last_segment - 1, *(at for at, node in enumerate(self.nodes) if _can_fail(node))]
-        )
+    def run(
+        self, buffers: dict[Storage, Buffer], live: Sequence[float], change: Change | None = None
+    ) -> None:
+        """Add the wanted storages to `buffers`. One that is there already is written in place.
 
-    def run(self, buffers: dict[Storage, Buffer], live: Sequence[float]) -> None:
-        """Add the wanted storages to `buffers`. One that is there already is written in place."""
+        The last kernel decides the `change`.
+        """
+        in_place = False
         for storage, allocate in self._allocators:
-            if storage not in buffers:
+            if storage in buffers:
+                in_place = True
+            else:
                 buffers[storage] = allocate()
         for segment in self._segments:
-            segment.run(buffers, live)
+            places, numbers = segment.operands(buffers, live)
+            if change is not None and segment is self._segments[-1]:
+                change.write(segment.kernel, places, numbers, in_place)
+            else:
+                segment.kernel(places, numbers)
 
 
 def _segment_key(node: Node) -> object:
@@ -113,9 +121,9 @@ class _Segment:
         if isinstance(first.primitive, HostWork):
             escaping = first.outputs
             self._slots, self._numbers = [*first.inputs, *map(Use, escaping)], list(first.numbers)
-            self._kernel: Kernel = first.backend.compile(first.primitive)
+            self.kernel: Kernel = first.backend.compile(first.primitive)
         else:
-            self._kernel = first.backend.replayable(self._program(set(escaping)))
+            self.kernel = first.backend.replayable(self._program(set(escaping)))
         self.allocators = [(x, first.backend.pool.allocator(x.nbytes)) for x in escaping]
         self._constants = [x for x in self._numbers if not isinstance(x, Live)]
         fixed = itertools.count()
@@ -148,11 +156,14 @@ class _Segment:
         self._slots = list(map(Use, slots))
         return Program(tuple(steps), size)
 
-    def run(self, buffers: dict[Storage, Buffer], live: Sequence[float]) -> None:
+    def operands(
+        self, buffers: dict[Storage, Buffer], live: Sequence[float]
+    ) -> tuple[Sequence[Buffer], Sequence[float]]:
+        """What the kernel is called with."""
         places = self._pick_buffers(buffers)
         if self._offsets:
             places = list(map(Buffer.at, places, self._offsets))
-        self._kernel(places, self._pick_numbers([*self._constants, *live]))
+        return places, self._pick_numbers([*self._constants, *live])
 
 
 def _picker(keys: Sequence[Any]) -> Callable[[Any], Sequence[Any]]:

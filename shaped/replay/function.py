@@ -1,14 +1,25 @@
-"""The `jit` decorator, and its cache of recordings."""
+"""The `jit` decorator."""
 
 import functools
 import inspect
-import threading
+import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+from collections.abc import Callable, Iterable
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    Self,
+    SupportsIndex,
+    TypeVar,
+    overload,
+)
 
 from shaped.nn import Module, mode
 from shaped.replay import trees
+from shaped.replay.cache import Cache, Entry
 from shaped.replay.capture import captured
 from shaped.replay.explain import explained
 from shaped.replay.recording import Recording
@@ -23,37 +34,13 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 M = TypeVar("M", bound=Module)
 
-_MAX_RECORDINGS = 64
+_MAX_FAILURES = 2
+"""A call that cannot be replayed gets a second chance, since a first one often sets things up."""
 _QUIET_RECORDINGS = 8
 
 
 class RecordingWarning(UserWarning):
     """A jitted function gains nothing: it is recorded again and again, or cannot be replayed."""
-
-
-class _Cache:
-    """Recordings by signature, of which the least recently used goes first.
-
-    A signature whose call could not be replayed has the reason instead. It gets a second chance,
-    since a first call often sets things up, and from then on it runs eagerly.
-    """
-
-    def __init__(self) -> None:
-        self.entries: dict[Hashable, Recording | tuple[str, int]] = {}
-        self.latest: Hashable = None
-        self.recorded = 0
-        self.lock = threading.Lock()
-
-    def touch(self, key: Hashable, entry: Recording | tuple[str, int]) -> None:
-        with self.lock:
-            self.entries.pop(key, None)
-            self.entries[key], self.latest = entry, key
-            if len(self.entries) > _MAX_RECORDINGS:
-                del self.entries[next(iter(self.entries))]
-
-    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
-        """A copy of a model starts with no recordings."""
-        return type(self), ()
 
 
 class BoundJitted(Protocol[P, R_co]):
@@ -67,7 +54,7 @@ class Jitted(Generic[P, R]):
     """A function that is recorded once for each signature, and replayed from then on."""
 
     def __init__(self, function: Callable[P, R], verify: bool) -> None:
-        self._function, self._verify, self._cache = function, verify, _Cache()
+        self._function, self._verify, self._cache = function, verify, Cache()
         self._name = getattr(function, "__qualname__", type(function).__name__)
         functools.update_wrapper(self, function, updated=())
 
@@ -85,15 +72,20 @@ class Jitted(Generic[P, R]):
 
     def explain(self) -> str:
         """A table of the latest signature's kernels, what each has fused, and their times."""
-        entry = self._cache.entries.get(self._cache.latest)
+        entry = self._cache.latest
         if entry is None:
             return f"{self._name} has not been called yet."
-        return explained(entry) if isinstance(entry, Recording) else self._eagerly(entry[0])
+        return explained(entry.recording) if entry.recording else self._eagerly(entry.reason)
 
-    def _call(self, cache: _Cache, args: Any, kwargs: Any) -> Any:
-        if (
-            observers and is_observed()
-        ):  # The caller is being recorded, and this becomes part of it.
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """One that has taken its function's name is pickled by that name, as a function is."""
+        found: object = sys.modules.get(self.__module__)
+        for name in self._name.split("."):
+            found = getattr(found, name, None)
+        return self._name if found is self else super().__reduce_ex__(protocol)
+
+    def _call(self, cache: Cache, args: Any, kwargs: Any) -> Any:
+        if observers and is_observed():  # The caller is being recorded, and this is part of it.
             return self._function(*args, **kwargs)
         tensors: list[Value] = []
         parts = [trees.signature(x, tensors) for x in args]
@@ -102,29 +94,39 @@ class Jitted(Generic[P, R]):
         key = mode.current.traced, mode.current.stochastic, len(args), *parts
         entry = cache.entries.get(key)
 
-        if isinstance(entry, Recording) and entry.is_valid():
-            if key != cache.latest:
-                cache.touch(key, entry)
+        if entry and (recording := entry.recording) and recording.is_valid():
+            if entry is not cache.latest:
+                cache.touch(entry)
             if self._verify:
-                return verified(entry, tensors, lambda: self._function(*args, **kwargs))
-            return entry.replay(tensors)
-        failures = entry[1] if isinstance(entry, tuple) else 0
-        if failures > 1:
+                return verified(recording, tensors, lambda: self._function(*args, **kwargs))
+            return recording.replay(tensors)
+        if entry and entry.failures >= _MAX_FAILURES:
+            cache.touch(entry)
             return self._function(*args, **kwargs)
+        return self._record(cache, key, args, kwargs)
 
-        cache.recorded += 1
-        if cache.recorded == _QUIET_RECORDINGS + 1:
-            _warn(
-                f"{self._name} has been recorded {cache.recorded} times, since "
-                f"{self._changed(key, cache.latest, list(kwargs))} keeps changing. Pass a number "
-                "that changes as a tensor, and pad a size that changes."
-            )
+    def _record(self, cache: Cache, key: tuple[Any, ...], args: Any, kwargs: Any) -> Any:
+        fresh = Entry(key)
+        entry = cache.add(fresh)
+        # Threads that record one signature at the same time count once.
+        if entry is fresh or entry.recording:
+            entry.recording = None
+            cache.recorded += 1
+            if cache.recorded == _QUIET_RECORDINGS + 1:
+                changed = self._changed(key, cache.latest and cache.latest.key, list(kwargs))
+                _warn(
+                    f"{self._name} has been recorded {cache.recorded} times, since {changed} keeps "
+                    "changing. Pass a number that changes as a tensor, and pad a size that changes."
+                )
+        failures = entry.failures
         result, recording = captured(self._function, args, kwargs)
-        cache.touch(
-            key, recording if isinstance(recording, Recording) else (recording, failures + 1)
-        )
-        if isinstance(recording, str) and failures:
-            _warn(self._eagerly(recording))
+        if isinstance(recording, Recording):
+            entry.recording, entry.failures = recording, 0
+        else:
+            entry.reason, entry.failures = recording, failures + 1
+        cache.touch(entry)
+        if entry.failures == _MAX_FAILURES:
+            _warn(self._eagerly(entry.reason))
         return result
 
     def _eagerly(self, reason: str) -> str:
@@ -149,7 +151,7 @@ class Jitted(Generic[P, R]):
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, RecordingWarning, stacklevel=4)
+    warnings.warn(message, RecordingWarning, stacklevel=5)
 
 
 class _Method(Jitted[..., R]):
@@ -161,7 +163,7 @@ class _Method(Jitted[..., R]):
         if attributes is None:
             self._cache = jitted._cache
         else:
-            self._cache = attributes.get(name) or attributes.setdefault(name, _Cache())
+            self._cache = attributes.get(name) or attributes.setdefault(name, Cache())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         return self._jitted._call(self._cache, (self.__self__, *args), kwargs)  # type: ignore[no-any-return]
@@ -186,9 +188,13 @@ class _JittedModule(Module):
     def __init__(self, module: Module, verify: bool) -> None:
         self._module, self._verify = module, verify
 
-    @functools.cached_property
+    @property
     def _jitted(self) -> Jitted[..., Any]:
-        return Jitted(self._module.forward, self._verify)  # type: ignore[attr-defined]
+        """Made on first use, since the module may not be whole while it is being unpickled."""
+        own = vars(self)
+        if "_forward" not in own:
+            own.setdefault("_forward", Jitted(self._module.forward, self._verify))  # type: ignore[attr-defined]
+        return own["_forward"]  # type: ignore[no-any-return]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_stochastic:

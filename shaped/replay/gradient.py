@@ -10,8 +10,9 @@ from shaped.ir.memory import Buffer
 from shaped.replay.executable import Executable
 from shaped.replay.graph import Storage, Use
 from shaped.replay.recorder import Recorder
+from shaped.tensor.gradients import add_shares
 from shaped.tensor.observing import observed_by
-from shaped.tensor.ops import conversion, creation, tracing
+from shaped.tensor.ops import conversion, creation
 from shaped.tensor.spec import Spec
 from shaped.tensor.value import Value, new
 
@@ -39,7 +40,7 @@ def record(recorder: Recorder, result: Value, start: int) -> tuple[Pullback, lis
     recorder.nodes = []
     try:
         with observed_by(recorder):
-            found = tape.reverse_to(start, root, upstream, tracing._add, keep=True, trace=False)
+            found = tape.reverse_to(start, root, upstream, add_shares, keep=True, trace=False)
         gradients = [(recorder.use(x._data), x._spec) for x in found.values()]
         executable = Executable(recorder.nodes, {use.storage for use, _ in gradients})
     finally:

@@ -54,26 +54,31 @@ class Recorder(Observer):
         self.structure = Structure()
         self.ran_backward = False
         self._locals: dict[Variable, Use] = {}
-        self._uses: weakref.WeakKeyDictionary[Buffer, Use] = weakref.WeakKeyDictionary()
+        # A `WeakKeyDictionary` would run Python as each buffer dies, and could swallow Ctrl-C.
+        self._uses: dict[weakref.ref[Buffer], Use] = {}
+
+    def _place(self, data: Buffer, use: Use) -> Use:
+        self._uses[weakref.ref(data, self._uses.pop)] = use
+        return use
 
     def alias(self, data: Buffer, use: Use) -> Buffer:
         """`data`, under an identity that stands for `use`."""
         alias = Alias(data)
-        self._uses[alias] = use
+        self._place(alias, use)
         return alias
 
     def use(self, data: Buffer) -> Use:
         """Where a buffer is in the graph. One that is new to the graph is a constant."""
         root = data.owner or data
-        if root not in self._uses:
-            self._uses[root] = Use(Storage())
-            self.constants[self._uses[root].storage] = root
-        storage, offset = self._uses[root]
-        return Use(storage, offset + data.address - root.address)
+        found = self._uses.get(weakref.ref(root))
+        if found is None:
+            found = self._place(root, Use(Storage()))
+            self.constants[found.storage] = root
+        return Use(found.storage, found.offset + data.address - root.address)
 
     def survivors(self) -> set[Storage]:
         """The results of ops that something still holds."""
-        return {use.storage for use in list(self._uses.values()) if use.storage.is_result}
+        return {use.storage for use in self._uses.copy().values() if use.storage.is_result}
 
     def forget_locals(self) -> list[weakref.ref[Variable]]:
         """Let go of the variables that the call made, and give a way to see if they live on."""
@@ -95,7 +100,8 @@ class Recorder(Observer):
         for (storage, offset), spec in zip(inputs, specs, strict=True):
             storage.cover(offset, spec.layout)
         outputs = tuple(Storage(spec.layout.nbytes) for spec in plan.results)
-        self._uses.update(zip(buffers[len(specs) :], map(Use, outputs), strict=True))
+        for data, storage in zip(buffers[len(specs) :], outputs, strict=True):
+            self._place(data, Use(storage))
         passed: tuple[Number, ...] = tuple(x.live if isinstance(x, _Tagged) else x for x in numbers)
         backend = plan.results[0].device.backend
         name = getattr(plan.primitive, "name", op.name)

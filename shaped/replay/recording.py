@@ -3,18 +3,18 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from shaped.autodiff import tape
 from shaped.autodiff.tape import History
+from shaped.ir.interrupts import Change
 from shaped.ir.memory import Buffer
-from shaped.nn.parameter import Parameter, owns_memory
+from shaped.nn.parameter import Parameter, Variable, owns_memory
 from shaped.replay import trees
 from shaped.replay.executable import Executable
 from shaped.replay.gradient import Pullback, Replayed
 from shaped.replay.graph import Storage, Use
 from shaped.replay.recorder import Recorder
-from shaped.tensor.observing import Undo
 from shaped.tensor.spec import Spec
 from shaped.tensor.value import Value, new
 
@@ -44,14 +44,6 @@ class Slot:
     origins: Sequence[Origin] = ()
     pullback: Pullback | None = None
     """The way back to the origins. A tensor that is its one origin needs none."""
-
-
-class Outcome(NamedTuple):
-    """A replay that has run, but has not yet changed any variable."""
-
-    result: Any
-    buffers: dict[Storage, Buffer]
-    undos: list[Undo]
 
 
 class Recording:
@@ -107,35 +99,43 @@ class Recording:
 
     def replay(self, tensors: Sequence[Value]) -> Any:
         """Do the call again, on these tensor arguments."""
-        result, buffers, _ = self.rehearse(tensors, in_place=True)
+        if not self._writes and not self._advances:
+            return self._run(tensors, {}, None)
+        # Ownership is judged first, since the rest of `buffers` would count as other holders.
+        change, buffers = Change(), {x: v._buffer for x, v in self._in_place if owns_memory(v)}
+        return change.make(lambda: self._run(tensors, buffers, change), lambda: self._bind(buffers))
+
+    def rehearse(self, tensors: Sequence[Value]) -> tuple[Any, list[tuple[Variable, Value]]]:
+        """The result of a replay, and the values that it would give variables. Nothing changes."""
+        change, buffers = Change(), dict[Storage, Buffer]()
+        try:
+            result = self._run(tensors, buffers, change)
+        finally:
+            change.undo()
+        values = [(x, new(buffers[use.storage].at(use.offset), s)) for x, use, s in self._writes]
+        return result, values
+
+    def _bind(self, buffers: dict[Storage, Buffer]) -> None:
         for variable, (storage, offset), spec in self._writes:
             data = buffers[storage]
             if data is variable._buffer and not offset and spec is variable._spec:
                 variable._changed()
             else:
                 variable._rebind(data.at(offset), spec)
-        return result
 
-    def rehearse(self, tensors: Sequence[Value], *, in_place: bool) -> Outcome:
-        """Run the kernels. If that raises, the state on the host is put back."""
-        # Ownership is judged first, since the rest of `buffers` would count as other holders.
-        buffers = {x: v._buffer for x, v in self._in_place if in_place and owns_memory(v)}
+    def _run(
+        self, tensors: Sequence[Value], buffers: dict[Storage, Buffer], change: Change | None
+    ) -> Any:
+        """Run the kernels, which fill `buffers`, and give the result."""
         buffers.update(zip(self._read_storages, map(_buffer, self._read_variables), strict=True))
         buffers.update(self._constants)
         for storage, x in zip(self._arguments, tensors, strict=True):
             buffers[storage] = x._data
         live: list[float] = []
-        undos: list[Undo] = []
-        try:
+        if change is not None:
             for advance in self._advances:
-                numbers, undo = advance()
-                undos.append(undo)
-                live += numbers
-            self.executable.run(buffers, live)
-        except Exception:
-            for undo in reversed(undos):
-                undo()
-            raise
+                live += advance(change.undos)
+        self.executable.run(buffers, live, change)
 
         sources: dict[Traced, tape.Source] = {}
 
@@ -160,7 +160,7 @@ class Recording:
         result = trees.mapped(self._template, Slot, filled, copying=True)
         if self._has_gradients:
             self._date(result)
-        return Outcome(result, buffers, undos)
+        return result
 
     def _date(self, result: object) -> None:
         """Tie returned gradients to the parameters' present values, so that they go stale."""

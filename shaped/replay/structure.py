@@ -53,10 +53,10 @@ class Structure:
         if isinstance(root, list | tuple | dict):
             self._containers.append(root)
             self._lengths.append(len(root))
-            self._watch_items(root, root if isinstance(root, dict) else dict(enumerate(root)))
+            self._watch_items(root, dict(root if isinstance(root, dict) else enumerate(root)))
         else:
             attributes = getattr(root, "__dict__", {})
-            self._watch_items(attributes, attributes)
+            self._watch_items(attributes, dict(attributes))  # Another thread may add to it.
         if isinstance(root, tree.Branch):
             names = (name for name in tree._slots(type(root)) if hasattr(root, name))
             self._watch_items(_Attributes(root), {name: getattr(root, name) for name in names})

@@ -12,14 +12,12 @@ from shaped.replay import trees
 from shaped.replay.recording import Recording
 from shaped.tensor import arrays
 from shaped.tensor.tensor import Tensor
-from shaped.tensor.value import Value, new
+from shaped.tensor.value import Value
 
 
 def verified(recording: Recording, tensors: Sequence[Value], eager: Callable[[], Any]) -> Any:
     """The eager result, once a replay from the same state has given the same."""
-    replayed, buffers, undos = recording.rehearse(tensors, in_place=False)
-    for undo in reversed(undos):
-        undo()
+    replayed, writes = recording.rehearse(tensors)
     result = eager()
 
     ours, theirs = trees.tensors_in(replayed), trees.tensors_in(result)
@@ -30,9 +28,8 @@ def verified(recording: Recording, tensors: Sequence[Value], eager: Callable[[],
         raise _difference(f"it returns {outlines[0]!r}, and not {outlines[1]!r}")
     for position, (a, b) in enumerate(zip(ours, theirs, strict=True)):
         _compare(f"result {position}", a, b)
-    for variable, (storage, offset), spec in recording._writes:
-        what = f"a {type(variable).__name__} {describe(variable.shape)}"
-        _compare(what, new(buffers[storage].at(offset), spec), variable)
+    for variable, value in writes:
+        _compare(f"a {type(variable).__name__} {describe(variable.shape)}", value, variable)
     return result
 
 

@@ -34,8 +34,11 @@ class Cpu(Device["Cpu"]):
         for name, value, least in (("threads", threads, 1), ("memory_limit", memory_limit, 0)):
             if value is not None and (not isinstance(value, int) or value < least):
                 raise ValueError(f"Cpu: {name} must be an int of at least {least}, not {value!r}")
+        settings = bool(native), threads, memory_limit
         # A limit is a budget of its own. Without one, equal settings share plans and memory.
-        return (_shared if memory_limit is None else _create)(bool(native), threads, memory_limit)
+        if memory_limit is not None:
+            return _create(*settings)
+        return _shared.get(settings) or _shared.setdefault(settings, _create(*settings))
 
     def __init__(
         self, *, native: bool = True, threads: int | None = None, memory_limit: int | None = None
@@ -61,11 +64,13 @@ class Cpu(Device["Cpu"]):
 
 
 _DEFAULTS = (True, None, None)
+_shared: dict[object, Cpu] = {}
 
 
 def _create(native: bool, threads: int | None, memory_limit: int | None) -> Cpu:
     device = object.__new__(Cpu)
     device._settings = native, threads, memory_limit
+    device._overwrites = native  # The reference's kernels are Python, which can stop half way.
     if native:
         from shaped.backends.llvm import LlvmBackend  # Slow to import, so it waits until now.
 
@@ -73,9 +78,6 @@ def _create(native: bool, threads: int | None, memory_limit: int | None) -> Cpu:
     else:
         Device.__init__(device, NumpyBackend(memory_limit))
     return device
-
-
-_shared = functools.cache(_create)
 
 
 def _cores() -> int:

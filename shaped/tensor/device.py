@@ -5,7 +5,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from shaped.result import Result, attempt
-from shaped.tensor import arrays, dlpack
+from shaped.tensor import arrays, dlpack, hints
 from shaped.tensor.methods import DeviceMethods
 from shaped.tensor.value import Value
 
@@ -51,3 +51,6 @@ class Device(DeviceMethods[D], Generic[D]):
 
     def __deepcopy__(self, memo: object) -> "Device[D]":
         return self
+
+
+hints.explain(Device, hints.DEVICE)

@@ -1,23 +1,22 @@
 """The dispatch point: every op finds its plan, runs it and is recorded here."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 from shaped.autodiff.tape import History
+from shaped.ir.backend import Kernel
+from shaped.ir.interrupts import Change
 from shaped.ir.memory import Buffer
 from shaped.shapes.axes import check_limits
 from shaped.tensor.observing import active as observers
 from shaped.tensor.observing import observer
-from shaped.tensor.plan import Op, Plan
+from shaped.tensor.plan import Op, Plan, own_cache, remember
 from shaped.tensor.recording import record
 from shaped.tensor.value import Value, new, not_a_tensor
 
-_MAX_PLANS = 16_384
-
 _plans: dict[tuple[Any, ...], Plan] = {}
-_evicting = threading.RLock()
+"""By the op and its operands' specs. A device with a budget keeps its own."""
 
 
 def apply(op: Op, operands: Sequence[Value], numbers: Sequence[float] = ()) -> Value:
@@ -67,11 +66,7 @@ def apply_all(
     """
     key, buffers, histories = _unpacked(op, operands)
     plan = (observers and observer().planned(op, key[1:])) or _plans.get(key) or _plan(key)
-
-    assert plan.kernel is not None
-    for position, allocate in enumerate(plan.allocators):
-        buffers.append(buffers[overwrite[position]] if position in overwrite else allocate())
-    plan.kernel(buffers, numbers)
+    _add_results(plan, buffers, overwrite)(buffers, numbers)
     if observers:
         observer().ran(op, plan, key[1:], buffers, numbers)
 
@@ -81,6 +76,37 @@ def apply_all(
             if plan.differentiable[position]:
                 result._history = record(plan, position, buffers, key[1:], histories, numbers)
     return results
+
+
+def apply_change(
+    change: Change,
+    op: Op,
+    operands: Sequence[Value],
+    numbers: Sequence[float],
+    overwrite: Mapping[int, int],
+    results: list[Buffer],
+) -> None:
+    """`apply_all`, off the tape, as the kernel that decides a change.
+
+    The buffers are put in `results` before it runs, since the caller needs them even if this is
+    interrupted.
+    """
+    key, buffers, _ = _unpacked(op, operands)
+    plan = (observers and observer().planned(op, key[1:])) or _plans.get(key) or _plan(key)
+    kernel = _add_results(plan, buffers, overwrite)
+    results += buffers[len(operands) :]
+    change.write(kernel, buffers, numbers, in_place=bool(overwrite))
+    if observers:
+        observer().ran(op, plan, key[1:], buffers, numbers)
+        results[:] = buffers[len(operands) :]
+
+
+def _add_results(plan: Plan, buffers: list[Buffer], overwrite: Mapping[int, int]) -> Kernel:
+    """Append a buffer for each result, and give the kernel that fills them."""
+    assert plan.kernel is not None
+    for position, allocate in enumerate(plan.allocators):
+        buffers.append(buffers[overwrite[position]] if position in overwrite else allocate())
+    return plan.kernel
 
 
 def _unpacked(
@@ -100,13 +126,12 @@ def _unpacked(
 
 def _plan(key: tuple[Any, ...]) -> Plan:
     op: Op = key[0]
-    plan = op.plan(key[1:])
-    for result in plan.results:
-        check_limits(op.name, result.shape)
-    plan.prepare()
-    with _evicting:
-        if len(_plans) >= _MAX_PLANS:
-            for old in list(_plans)[: _MAX_PLANS // 2]:
-                del _plans[old]
-        _plans[key] = plan
+    cache = own_cache(key[1:]) if op.home is None else op.home
+    plan: Plan | None = cache.get(key) if cache else None
+    if plan is None:
+        plan = op.plan(key[1:])
+        for result in plan.results:
+            check_limits(op.name, result.shape)
+        plan.prepare()
+        remember(_plans if cache is None else cache, key, plan)
     return plan

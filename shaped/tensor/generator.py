@@ -3,30 +3,42 @@
 import functools
 import operator
 import os
-import threading
 from collections.abc import Callable
 
 from shaped.formulas.random import GAMMA, signed
-from shaped.tensor.observing import Undo, live
+from shaped.ir.interrupts import Undo
+from shaped.tensor.observing import advanced
 
-_lock = threading.RLock()
 _state = signed(int.from_bytes(os.urandom(8)))
 
 
 def seed(value: int, /) -> None:
     """Restart the random numbers. One seed gives the same weights and masks on every device."""
     state = signed(operator.index(value))
-    live(functools.partial(_move, lambda _: state))
+    advanced(functools.partial(_move, lambda _: state), [])
 
 
 def draw(count: int) -> int:
     """Set aside the next `count` random numbers, and return the state that they start from."""
-    numbers, _ = live(functools.partial(_move, lambda state: signed(state + count * GAMMA)))
-    return numbers[0]  # type: ignore[return-value]
+    (start,) = advanced(functools.partial(_move, lambda state: signed(state + count * GAMMA)), [])
+    return start  # type: ignore[return-value]
 
 
-def _move(change: Callable[[int], int]) -> tuple[tuple[int], Undo]:
+def _move(change: Callable[[int], int], undos: list[Undo]) -> tuple[int]:
+    while True:
+        start = _state
+        end = change(start)
+        # If another thread draws before the undo, the numbers stay spent, or it would repeat some.
+        undos.append(functools.partial(_swap, end, start))
+        if _swap(start, end):
+            return (start,)
+        undos.pop()
+
+
+def _swap(old: int, new: int) -> bool:
+    """Replace the state if it is `old`. Threads switch only at calls and loops, and it has none."""
     global _state
-    with _lock:
-        start, _state = _state, change(_state)
-    return (start,), lambda: _move(lambda _: start)
+    if _state != old:
+        return False
+    _state = new
+    return True

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from shaped.autodiff.marks import Mark, Marks, join
 from shaped.autodiff.tape import Source
@@ -119,8 +119,29 @@ class Gradients:
         """Whether this parameter also reached the loss off the tape."""
         return self._marks is not None and mark in self._marks
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """They never change, and belong to the original parameters."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "Gradients belong to one process's parameters, and cannot be pickled. Send the "
+            "tensors: {path: grads[p] for path, p in model.parameters().items()}."
+        )
+
     def __repr__(self) -> str:
         return f"<Gradients of {len(self)} tensors>"
+
+
+def add_shares(a: Any, b: Any) -> Any:
+    """The sum of two shares of a node's gradient: tensors, or lists of an `unbind`'s parts."""
+    if isinstance(a, list):
+        a.extend(b)
+        return a
+    return accumulate(a, b)
 
 
 def accumulate(a: Value, b: Value) -> Value:

@@ -4,19 +4,22 @@ The library tells the thread's observer of each op, and of the few things that a
 to variables, state that lives on the host, and data that leaves the device.
 """
 
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
+from shaped.ir.interrupts import Undo as Undo
 from shaped.ir.memory import Buffer
 from shaped.tensor.plan import Op, Plan
+from shaped.tensor.scoped import Local, Scoped
 from shaped.tensor.spec import Spec
 from shaped.tensor.value import Value
 
-Undo: TypeAlias = Callable[[], object]
-Advance: TypeAlias = Callable[[], tuple[Sequence[float], Undo]]
-"""Moves some state on the host one step on. It gives that step's numbers, and how to move back."""
+Advance: TypeAlias = Callable[[list[Undo]], Sequence[float]]
+"""Moves some state on the host one step on, and gives that step's numbers.
+
+Before it changes anything, it adds to the list how to move back.
+"""
 
 
 class Observer:
@@ -80,21 +83,32 @@ class Observer:
         """A tensor's elements are about to reach Python."""
 
 
-class _Current(threading.local):
-    observer: Observer | None = None
+_NOBODY = Observer()
+
+
+class _Watch:
+    """An observer's time at work. It is `active` for as long as a thread's state holds this."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+        active.add(weakref.ref(self, active.discard))
+
+
+class _Current(Local):
+    def __init__(self) -> None:
+        super().__init__()
+        self.watch: _Watch | None = None
 
 
 _current = _Current()
 
-active: list[Observer] = []
-"""The observers of all threads. Hot paths test this first, since it is nearly always empty."""
-
-_NOBODY = Observer()
+active: set[weakref.ref[_Watch]] = set()
+"""The watches of all threads. Hot paths test this first, since it is nearly always empty."""
 
 
 def observer() -> Observer:
     """This thread's observer, or one that does nothing."""
-    return (active and _current.observer) or _NOBODY
+    return _current.watch.observer if active and _current.watch else _NOBODY
 
 
 def is_observed() -> bool:
@@ -102,27 +116,24 @@ def is_observed() -> bool:
     return observer() is not _NOBODY
 
 
-@contextmanager
-def observed_by(new: Observer) -> Iterator[None]:
+def observed_by(new: Observer) -> Scoped:
     """Make `new` this thread's observer, for a block."""
-    before, _current.observer = _current.observer, new
-    active.append(new)
-    try:
-        yield
-    finally:
-        active.remove(new)
-        _current.observer = before
+    return Scoped(_current, lambda: {"watch": _Watch(new)})
 
 
-def unobserved() -> AbstractContextManager[None]:
+def unobserved() -> Scoped:
     """A block for work that is done once, such as making an optimizer's state."""
     return observed_by(_NOBODY)
 
 
-def live(advance: Advance) -> tuple[Sequence[float], Undo]:
+def advanced(advance: Advance, undos: list[Undo]) -> Sequence[float]:
     """Call `advance`, and have each replay call it again.
 
     Pass its numbers to ops as they are: anything computed from them would be frozen.
     """
-    numbers, undo = advance()
-    return observer().advanced(advance, numbers), undo
+    return observer().advanced(advance, advance(undos))
+
+
+def live(read: Callable[[], tuple[Sequence[float], Undo]]) -> tuple[Sequence[float], None]:
+    """`advanced`, for state that is only read."""
+    return advanced(lambda undos: read()[0], []), None

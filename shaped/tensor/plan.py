@@ -1,17 +1,20 @@
 """Ops, and the plans that they make for given specs."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Concatenate, NamedTuple, ParamSpec, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from shaped.dtypes import Floating
 from shaped.ir.backend import Kernel
 from shaped.ir.memory import Buffer
 from shaped.ir.primitives import Primitive
-from shaped.tensor.spec import Spec
+from shaped.tensor.spec import Place, Spec
 from shaped.tensor.value import Value
 
 P = ParamSpec("P")
+T = TypeVar("T")
+
+_MAX_CACHED = 16_384
 
 Specs: TypeAlias = tuple[Spec, ...]
 Needs: TypeAlias = tuple[bool, ...]
@@ -104,6 +107,9 @@ class Op:
 
     __slots__ = ()
 
+    home: dict[Any, Any] | None = None
+    """The cache of a device with a budget, if that is among its arguments."""
+
     @property
     def name(self) -> str:
         """What errors call it."""
@@ -117,11 +123,12 @@ class Op:
 class Planned(Op):
     """An op that is a planning function and its arguments."""
 
-    __slots__ = ("args", "planner")
+    __slots__ = ("args", "home", "planner")
 
     def __init__(self, planner: Callable[..., Plan], *args: object) -> None:
         self.planner = planner
         self.args = args
+        self.home = own_cache(args)
 
     @property
     def name(self) -> str:
@@ -137,13 +144,44 @@ def operation(planner: Callable[Concatenate[Specs, P], Plan]) -> Callable[P, Op]
     Arguments are told apart by type as well as value, but only at the top level. So pass dims
     one by one, and never inside a tuple, where `Seq(8)` would be taken for `Hidden(8)`.
     """
-    make = functools.partial(Planned, planner)
-    cached = functools.lru_cache(maxsize=4096, typed=True)(make)
+
+    @functools.lru_cache(maxsize=4096, typed=True)
+    def shared(*args: object) -> Op:
+        made = Planned(planner, *args)
+        if made.home is not None:
+            raise _Unshared(made)
+        return made
 
     def op(*args: P.args, **kwargs: P.kwargs) -> Op:
         try:
-            return cached(*args)
+            try:
+                return shared(*args)  # type: ignore[arg-type]
+            except _Unshared as unshared:
+                (made,) = unshared.args
+                key = planner, *args, *map(type, args)
+                return made.home.get(key) or remember(made.home, key, made)  # type: ignore[no-any-return]
         except TypeError:  # An unhashable argument is a wrong one, and the planner will say why.
-            return make(*args)
+            return Planned(planner, *args)
 
     return op
+
+
+class _Unshared(Exception):
+    """Takes an op past `lru_cache`, which would keep its device alive."""
+
+
+def own_cache(parts: Iterable[object]) -> dict[Any, Any] | None:
+    """The cache of the first device with a budget, among any devices and specs in `parts`."""
+    for part in parts:
+        device = part.device if type(part) is Spec else part
+        if isinstance(device, Place) and device._cache is not None:
+            return device._cache
+    return None
+
+
+def remember(cache: dict[Any, T], key: object, value: T) -> T:
+    """Add to a cache that threads share. When it is full, its older half goes."""
+    if len(cache) >= _MAX_CACHED:
+        for old in list(cache)[: _MAX_CACHED // 2]:
+            cache.pop(old, None)
+    return cache.setdefault(key, value)

@@ -1,7 +1,7 @@
 """`Spec`: all that is known of a tensor but its values."""
 
 from collections.abc import Sequence
-from typing import final
+from typing import Any, final
 
 from shaped.dims import Shape, describe
 from shaped.dtypes import Dtype
@@ -14,8 +14,13 @@ from shaped.ir.layout import Layout, Strides, canonical, dense_strides
 class Place:
     """A device, as ops see it. `Device` adds the constructors."""
 
+    _overwrites = True
+    """Whether an update may write over the old values."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self._cache: dict[Any, Any] | None = None if backend.pool.limit is None else {}
+        """The ops and plans that concern a device with a budget. They must not outlive it."""
 
     def _joined(self, other: "Place") -> "Place | None":
         """Where an op with operands here and on `other` runs; None if they cannot meet."""

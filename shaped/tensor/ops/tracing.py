@@ -1,13 +1,11 @@
 """Starting a tape, leaving it, and walking back along it."""
 
-from typing import Any
-
 from shaped import dtypes
 from shaped.autodiff.tape import Node, Source, reverse
 from shaped.dims import describe
 from shaped.dtypes import Floating
 from shaped.errors import ShapeError, TapeError
-from shaped.tensor.gradients import Gradients, accumulate
+from shaped.tensor.gradients import Gradients, add_shares
 from shaped.tensor.observing import observer
 from shaped.tensor.ops.creation import ones
 from shaped.tensor.value import Value, new, spec_of
@@ -51,12 +49,5 @@ def backward(x: Value, /, *, keep: bool = False, trace: bool = False) -> Gradien
     if trace:
         seed._history = root.marks
     observer().reversed()
-    found = reverse(root, seed, _add, keep=keep or trace, trace=trace)
+    found = reverse(root, seed, add_shares, keep=keep or trace, trace=trace)
     return Gradients({source.key: g for source, g in found.items()}, tuple(found), root.marks)
-
-
-def _add(a: Any, b: Any) -> Any:
-    if isinstance(a, list):  # The parts of an `unbind`.
-        a.extend(b)
-        return a
-    return accumulate(a, b)
