@@ -101,6 +101,11 @@ class View(NamedTuple):
         )
 
 
+def operands(work: Primitive) -> list[View]:
+    """The buffers that a primitive is called with."""
+    return [View(Ref(slot), layout) for slot, layout in enumerate(work.layouts)]
+
+
 def total(*terms: Scalar) -> Operand:
     """The formula that adds up all of a step's inputs."""
     return sum(terms[1:], terms[0]) if terms else 0

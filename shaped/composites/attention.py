@@ -7,12 +7,12 @@ nothing of the size of queries times keys is ever kept.
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from shaped.composites.assembly import Assembler, Box, Multiplying, View, tiles
+from shaped.composites.assembly import Assembler, Box, Multiplying, View, operands, tiles
 from shaped.dtypes import Dtype, i64
 from shaped.formulas import attention, random, rows
 from shaped.ir import scalar as s
 from shaped.ir.layout import Layout, dense_strides
-from shaped.ir.primitives import Program, Ref
+from shaped.ir.primitives import Program
 from shaped.ir.scalar import Scalar
 from shaped.records import record
 
@@ -46,7 +46,7 @@ class Attending(Multiplying):
 
     def views(self) -> list[View]:
         """The call's buffers."""
-        return [View(Ref(slot), layout) for slot, layout in enumerate(self.layouts)]
+        return operands(self)
 
 
 @record

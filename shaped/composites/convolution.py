@@ -12,10 +12,10 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from shaped.composites.assembly import Assembler, Box, Multiplying, View, tiles, total
+from shaped.composites.assembly import Assembler, Box, Multiplying, View, operands, tiles, total
 from shaped.dtypes import Dtype
 from shaped.ir.layout import Layout
-from shaped.ir.primitives import Program, Ref
+from shaped.ir.primitives import Program
 from shaped.ir.scalar import Operand, Scalar, fold_sum
 from shaped.records import record
 from shaped.shapes.sliding import Patch, Slides
@@ -130,9 +130,13 @@ class Convolution(Convolving):
 
     bias: Layout | None = None
 
+    @property
+    def layouts(self) -> list[Layout]:
+        return [x for x in (self.image, self.weight, self.bias, self.features) if x is not None]
+
     def views(self) -> tuple[View, View, list[View], View]:
         """The call's buffers. The bias, if there is one, stretches over the features."""
-        return _forward_views(self.image, self.weight, self.bias, self.features)
+        return _forward_views(self)
 
     def decompose(self) -> Program:
         code, (image, weight, bias, features) = Assembler("convolution", self), self.views()
@@ -163,9 +167,13 @@ class TransposedConvolution(Convolving):
 
     bias: Layout | None = None
 
+    @property
+    def layouts(self) -> list[Layout]:
+        return [x for x in (self.features, self.weight, self.bias, self.image) if x is not None]
+
     def views(self) -> tuple[View, View, list[View], View]:
         """The call's buffers. The bias, if there is one, stretches over the image."""
-        return _forward_views(self.features, self.weight, self.bias, self.image)
+        return _forward_views(self)
 
     def decompose(self) -> Program:
         code, (features, weight, bias, out) = Assembler("conv_transpose", self), self.views()
@@ -211,9 +219,13 @@ class TransposedConvolution(Convolving):
 class WeightGradient(Convolving):
     """The weight, from the image and the features."""
 
-    def views(self) -> tuple[View, View, View]:
+    @property
+    def layouts(self) -> list[Layout]:
+        return [self.image, self.features, self.weight]
+
+    def views(self) -> list[View]:
         """The call's buffers."""
-        return View(Ref(0), self.image), View(Ref(1), self.features), View(Ref(2), self.weight)
+        return operands(self)
 
     def decompose(self) -> Program:
         code, (image, features, out) = Assembler("convolution_backward", self), self.views()
@@ -270,8 +282,6 @@ def _windows_on_zeros(
     )
 
 
-def _forward_views(
-    source: Layout, weight: Layout, bias: Layout | None, out: Layout
-) -> tuple[View, View, list[View], View]:
-    offsets = [] if bias is None else [View(Ref(2), bias.spread((1,), 4))]
-    return View(Ref(0), source), View(Ref(1), weight), offsets, View(Ref(2 + len(offsets)), out)
+def _forward_views(work: Convolving) -> tuple[View, View, list[View], View]:
+    source, weight, *bias, out = operands(work)
+    return source, weight, [x.spread((1,), 4) for x in bias], out

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, TypeAlias
 
-from shaped.composites.assembly import Assembler, View, total
+from shaped.composites.assembly import Assembler, View, operands, total
 from shaped.dtypes import Dtype, compute_type, i32, i64, integer_range
 from shaped.ir import scalar as s
 from shaped.ir.layout import Layout
@@ -153,7 +153,7 @@ class ExtremeUnpool(Pooling):
 
     def decompose(self) -> Program:
         code = Assembler(f"{self.extreme}_pool2d_backward", self)
-        image, pooled, out = (View(Ref(slot), x) for slot, x in enumerate(self.layouts))
+        image, pooled, out = operands(self)
         every = list(self._patches())
         if sum(out.windows(self.slides, x).layout.elements for x in every) < self.out.elements:
             code.fill(out)

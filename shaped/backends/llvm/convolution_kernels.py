@@ -132,7 +132,11 @@ class _Forward(_Kernel):
 
 @record
 class Deposit(Convolving):
-    """A transposed convolution that adds to the image. The buffers: features, weight, image."""
+    """A transposed convolution that adds to the image."""
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [self.features, self.weight, self.image]
 
 
 def deposit(work: Deposit, threads: int) -> Launch:
@@ -170,12 +174,14 @@ class _Deposit(_Kernel):
 
 @record
 class WeightShares(Convolving):
-    """The weight's gradient, in `shares` dense parts that are still to be added up.
-
-    The buffers are the image, the features and the parts.
-    """
+    """The weight's gradient, in `shares` dense parts that are still to be added up."""
 
     shares: int
+
+    @property
+    def layouts(self) -> list[Layout]:
+        parts = Layout.dense(self.weight.dtype, (self.shares, self.weight.elements))
+        return [self.image, self.features, parts]
 
 
 def _weight_tasks(sizes: _Geometry) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from shaped.backends.llvm.matmul_kernel import (
     compile_product,
 )
 from shaped.backends.llvm.strips import Panels, even_part, lanes_of, widest_panel
-from shaped.composites.assembly import Assembler, View
+from shaped.composites.assembly import Assembler, View, operands
 from shaped.dtypes import Dtype, Floating, compute_type
 from shaped.ir.layout import Layout, coalesce
 from shaped.ir.primitives import SCRATCH, Map, Matmul, MatmulThen, Primitive, Program, Ref, Step
@@ -40,6 +40,10 @@ class Finishing(Primitive):
     finish: Map
 
     @property
+    def layouts(self) -> list[Layout]:
+        return [*self.product.layouts, *self.finish.layouts[1:]]
+
+    @property
     def number_types(self) -> tuple[Dtype, ...]:
         return self.finish.numbers
 
@@ -47,9 +51,9 @@ class Finishing(Primitive):
 def lower_finished(work: MatmulThen) -> Program:
     """The program for a product and the map that finishes it."""
     product, finish, out = work.product, work.finish, work.product.out
-    operands = len(finish.layouts) + len(finish.numbers)
+    slots_needed = len(finish.layouts) + len(finish.numbers)
     plain = len(out.sizes) == 2 and _suits_tiles(product) and not thin_products.suits(product)
-    if not plain or operands > MAX_SLOTS or out.nbytes > _FINISHED_BYTES:
+    if not plain or slots_needed > MAX_SLOTS or out.nbytes > _FINISHED_BYTES:
         return work.decompose()
     # With gaps between its rows, parts of every width have the same loops, and so one kernel.
     pitch = even_part(out.sizes[1] + 1, out.sizes[1] + 1, lanes_of(out.dtype))
@@ -83,9 +87,9 @@ def _suits_tiles(work: Matmul) -> bool:
 def _in_compute_type(work: Matmul) -> Program:
     """The product of dense copies of the operands. What is shared along an axis is copied once."""
     code, wide = Assembler("matmul", work), compute_type(work.out.dtype)
-    *operands, out = (View(Ref(slot), x) for slot, x in enumerate(work.layouts))
+    *inputs, out = operands(work)
     copies = []
-    for x in operands:
+    for x in inputs:
         distinct = x.part(*(None if stride else range(1) for stride in x.layout.strides))
         ref, layout = code.converted(distinct, wide, dense=True)
         copies.append(View(ref, layout._replace(sizes=x.sizes)))
