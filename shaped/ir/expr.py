@@ -4,59 +4,60 @@ Arithmetic is done in `f32`, `f64`, an integer type or `bool_`. Half types exist
 memory: a load widens them, and a store rounds to nearest even.
 """
 
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, final, get_args
 
 from shaped.dtypes import Dtype
+from shaped.ir.interning import Interner
 
 Leaf: TypeAlias = Literal["constant", "input", "number", "counter", "length"]
-"""`value` is the constant, or which of a `Map`'s inputs, numbers or counters is read.
-
-`length` is how many points a fold reduces. Like a counter, it is an `i64`.
-"""
-
 Arithmetic: TypeAlias = Literal[
     "add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max", "muladd", "copysign",
     "sqrt", "floor", "ceil", "round",
 ]  # fmt: skip
-"""Exact or correctly rounded, so backends agree to the bit. Only `muladd` may be fused.
-
-Integers wrap. Integer `div` truncates, `rem` has the dividend's sign, and neither is ever given
-a divisor of 0 or -1. `min` and `max` give NaN if either argument is. `round` ties to even.
-"""
-
 Transcendental: TypeAlias = Literal[
     "exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "erfc",
     "sin", "cos", "tan", "asin", "acos", "atan",
 ]  # fmt: skip
-"""As in C, to within a few units in the last place."""
-
 Logic: TypeAlias = Literal["lt", "le", "eq", "ne", "and", "or", "xor", "not", "shl", "shr", "where"]
-"""Bitwise on integers. `shr` shifts zeros in, and shifts are by less than the width."""
-
 Conversion: TypeAlias = Literal["cast", "bitcast"]
-"""A `cast` from float to integer truncates and saturates, and gives 0 for NaN."""
-
 Fold: TypeAlias = Literal["fold_sum", "fold_max", "fold_min"]
-"""The argument, reduced over a `Map`'s folded axes."""
-
 Marker: TypeAlias = Literal["checked", "call"]
-"""`checked` is its argument, an index, and faults unless 0 <= index < the length of the fold.
-
-`call` is its first argument, with `value` as its derivative in the others. Backends never see it.
-"""
-
+"""`call` is its first argument, with `value` as its derivative in the rest. No backend sees it."""
 Operation: TypeAlias = Leaf | Arithmetic | Transcendental | Logic | Conversion | Fold | Marker
 
 FOLDS: frozenset[str] = frozenset(get_args(Fold))
 TRANSCENDENTALS: frozenset[str] = frozenset(get_args(Transcendental))
 
+_SHOWN_DEPTH = 8
+"""Written out in full, shared nodes could double an expression's text at every level."""
+
 
 @final
 class Expr:
-    """One node. Equal expressions are the same object, so shared work is found by identity."""
+    """One node. Equal expressions are the same object, so shared work is found by identity.
+
+    It applies `op` to `args`, and its result has `dtype`. A backend meets these ops:
+
+    - Leaves. A `constant` has its number in `value`. An `input`, `number` or `counter` has there
+      its position among those of the `Map`. `length` is how many points a fold reduces. It and
+      the counters are `i64`.
+    - `add sub mul div rem neg abs min max muladd copysign sqrt floor ceil round`. They are exact
+      or correctly rounded, and only `muladd` may be fused. Integers wrap. Integer `div`
+      truncates, `rem` has the dividend's sign, and neither is ever given a divisor of 0 or -1.
+      `min` and `max` give NaN if either argument is. `round` ties to even.
+    - `exp expm1 log log1p pow tanh erf erfc sin cos tan asin acos atan`: as in C, to within a few
+      units in the last place.
+    - `lt le eq ne`, which give `bool_`, and `where`, whose first argument is the condition.
+    - `and or xor not shl shr`, which are bitwise on integers. `shr` shifts zeros in, and shifts
+      are by less than the width.
+    - `cast` and `bitcast`. A float is cast to an integer by truncating and saturating, and NaN
+      gives 0.
+    - `fold_sum fold_max fold_min`: the argument, reduced over the `Map`'s folded axes.
+    - `checked`: its argument, an index. It is a `bad_index` unless 0 <= index < `length`.
+
+    Only leaves have a `value` that means anything to a backend.
+    """
 
     __slots__ = ("__weakref__", "args", "dtype", "op", "value")
 
@@ -70,29 +71,33 @@ class Expr:
     ) -> "Expr":
         # By its text, since -0.0 == 0.0 and NaN != NaN.
         key = op, dtype, args, value.hex() if isinstance(value, float) else value
-        with _interning:
-            node = _interned.get(key)
-            if node is None:
-                node = _interned[key] = object.__new__(cls)
-                node.op, node.dtype, node.args, node.value = op, dtype, args, value
-        return node
+        if node := _interned.get(key):
+            return node
+        node = object.__new__(cls)
+        node.op, node.dtype, node.args, node.value = op, dtype, args, value
+        return _interned.add(key, node)
 
     def __repr__(self) -> str:
+        return self._text(_SHOWN_DEPTH)
+
+    def _text(self, depth: int) -> str:
         if self.op == "constant":
             return repr(self.value)
         if not self.args:
             return self.op if self.value is None else f"{self.op}{self.value}"
-        return f"{self.op}({', '.join(map(repr, self.args))})"
+        return f"{self.op}({', '.join(x._text(depth - 1) for x in self.args) if depth else '...'})"
 
 
-_interned: weakref.WeakValueDictionary[object, Expr] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+_interned: Interner[Expr] = Interner()
 
 
 def walk(
-    roots: Iterable[Expr], below: Callable[[Expr], Sequence[Expr]] = lambda node: node.args
+    roots: Iterable[Expr], below: Callable[[Expr], Sequence[Expr]] | None = None
 ) -> list[Expr]:
-    """Every node that `roots` reach through `below`, once, and after the nodes below it."""
+    """Every node that `roots` reach, once, and after the nodes below it.
+
+    Those are its `args`, unless `below` says which they are.
+    """
     done: dict[Expr, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -101,7 +106,7 @@ def walk(
             done[node] = None
         elif node not in done:
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(below(node)))
+            stack += [(arg, False) for arg in reversed(below(node) if below else node.args)]
     return list(done)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from shaped import dtypes
 from shaped.dtypes import Dtype, Floating, Integer, Number, bool_, f32, i64
 from shaped.errors import DtypeError
-from shaped.ir.expr import Expr, Operation
+from shaped.ir.expr import Expr, Operation, walk
 
 Operand: TypeAlias = "Scalar | float"
 """A Python number takes the dtype of the `Scalar` beside it."""
@@ -141,19 +141,24 @@ def weak(operand: Operand) -> Scalar:
 
 
 def _adopt(expr: Expr, dtype: Dtype) -> Expr:
-    if expr.op == "constant":
-        return constant(expr.value, dtype).expr
-    if not is_weak(Scalar(expr)):
-        return expr
-    dtypes.require(expr.op, dtype, expr.value, "operand")
-    args = tuple(arg if arg.dtype is bool_ else _adopt(arg, dtype) for arg in expr.args)
-    return Expr(expr.op, dtype, args)
+    def numbers(node: Expr) -> list[Expr]:
+        return [arg for arg in node.args if arg.dtype is not bool_] if is_weak(Scalar(node)) else []
+
+    new: dict[Expr, Expr] = {}
+    for node in walk([expr], numbers):
+        if node.op == "constant":
+            new[node] = constant(node.value, dtype).expr
+        elif is_weak(Scalar(node)):
+            dtypes.require(node.op, dtype, node.value, "operand")
+            new[node] = Expr(node.op, dtype, tuple(new.get(arg, arg) for arg in node.args))
+    return new.get(expr, expr)
 
 
 def settle(value: Operand, dtype: Dtype) -> Scalar:
     """`value`, in `dtype` if it has no dtype of its own."""
-    scalar = as_scalar(value, dtype)
-    return Scalar(_adopt(scalar.expr, dtype)) if is_weak(value) else scalar
+    if isinstance(value, Scalar) and is_weak(value):
+        return Scalar(_adopt(value.expr, dtype))
+    return as_scalar(value, dtype)
 
 
 def unify(op: str, *operands: Operand) -> list[Scalar]:

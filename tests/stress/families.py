@@ -66,7 +66,7 @@ def folds(draw):
         lambda x: x.min(axes, keepdims=keep),
         lambda x: x.argmax(axis, keepdims=keep),
         lambda x: x.argmin(),
-        lambda x: (x > 1).any(axes) ^ (x > -1).all(axes),
+        lambda x: (x > 1).any(axes) ^ (x > 0).all(axes),
     ]
     if draw.dtype in FLOATS:
         ops += [

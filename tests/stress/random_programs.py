@@ -90,10 +90,10 @@ def assert_same(found, expected, dtype):
         if kind not in TOLERANCE:
             np.testing.assert_array_equal(ours, theirs, strict=True)
             continue
-        ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+        a, b = ours.astype(np.float64), theirs.astype(np.float64)
         limit = max(TOLERANCE[kind], TOLERANCE.get(dtype, 0))
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
-        np.testing.assert_allclose(ours, theirs, limit, limit * scale, strict=True)
+        scale = np.abs(b[np.isfinite(b)]).max(initial=1)
+        np.testing.assert_allclose(a, b, limit, limit * scale, strict=True)
 
 
 def check(seed, families=tuple(FAMILIES)):

@@ -20,6 +20,7 @@ from shaped.composites.attention import Attending
 from shaped.composites.convolution import Convolving
 from shaped.errors import KernelError, bad_index
 from shaped.ir.backend import Kernel
+from shaped.ir.interrupts import Staged
 from shaped.ir.memory import Buffer
 from shaped.ir.primitives import (
     SCRATCH,
@@ -108,14 +109,15 @@ class LlvmBackend(HostBackend):
             raise bad_index(op, index, size)
 
         releases_gil = sum(launch.cycles for launch in launches) > _CYCLES_UNDER_GIL
-        run = entry.kernel(words, first_number - 1, number_types, releases_gil, fail)
+        uses_room = any(launch.uses_room for launch in launches)
+        run = entry.kernel(words, first_number - 1, number_types, releases_gil, uses_room, fail)
         if not helpers and not program.scratch:
             return run
         pool = workers.pool()
         scratch = [self.pool.allocator(program.scratch)] if program.scratch else []
 
-        def kernel(buffers: Sequence[Buffer], numbers: Sequence[float]) -> None:
+        def stage(buffers: Sequence[Buffer]) -> Sequence[Buffer]:
             pool.hire(helpers)
-            run([*buffers[:buffer_count], *[allocate() for allocate in scratch]], numbers)
+            return [*buffers[:buffer_count], *[allocate() for allocate in scratch]]
 
-        return kernel
+        return Staged(stage, run)

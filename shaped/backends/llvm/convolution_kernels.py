@@ -21,7 +21,7 @@ from shaped.records import record
 MAX_DEPTH = 288
 """The most rows in a panel. An unfolded one holds all taps of some channels."""
 _FORWARD_DEPTH = 2 * MAX_DEPTH
-"""Longer runs of each filter come faster from memory, and this kernel has stack to spare."""
+"""Longer runs of each filter come faster from memory, and this kernel has room to spare."""
 _ROWS = 512
 """The most filters that one unfolding serves."""
 _SUMMED_BYTES = 512
@@ -61,7 +61,7 @@ class _Geometry:
         cycles = work.features.elements * (work.depth + 16) / lanes_of(self.dtype)
         walk = unfolding.Walk(work.image, work.slides, work.features.sizes[2:])
         code = _compile(kernel, self.dtype, walk.spacing, *more)
-        return Launch(code, tasks, cycles, [*walk.words(), *steps, *sizes, *words])
+        return Launch(code, tasks, cycles, [*walk.words(), *steps, *sizes, *words], uses_room=True)
 
 
 @memoized()

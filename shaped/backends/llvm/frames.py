@@ -1,10 +1,11 @@
 """How a kernel is called.
 
-Every kernel is `void kernel(frame, slots, start, stop)`, and does tasks `start` to `stop`.
+Every kernel is `void kernel(frame, slots, start, stop, room)`, and does tasks `start` to `stop`.
 
 - The frame is fixed when a program is linked. It has a header, then a slot and an offset for each
   buffer, a slot for each number, and last the kernel's own words: its sizes and strides.
 - The slots are filled for each call: a word for faults, then the call's addresses and numbers.
+- The room is memory that belongs to the thread, with any contents.
 
 So new sizes need no new code, and a whole program is one array of frames and one native call.
 """
@@ -14,6 +15,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from shaped.backends.llvm.builder import I64, POINTER, Function, Type, Value, Variable
+from shaped.backends.llvm.rooms import ROOM_BYTES
+from shaped.ir.primitives import aligned
 
 WORD = 8
 CODE, TASKS, CHUNK, LENGTH, _BUFFERS, _NUMBERS = range(6)
@@ -37,6 +40,7 @@ class Launch(NamedTuple):
     """The op and the size of the axis, if the kernel checks indices."""
     grain: int = 1
     """The fewest tasks that a thread should take at once."""
+    uses_room: bool = False
 
     def frame(
         self, buffers: Sequence[tuple[int, int]], numbers: Sequence[int], threads: int
@@ -61,9 +65,16 @@ class KernelFunction(Function):
     """A kernel being written. It reads its frame in order: buffers, numbers, then words."""
 
     def __init__(self) -> None:
-        super().__init__(POINTER, POINTER, I64, I64)
-        self._frame, self._slots, self.start, self.stop = self.arguments
+        super().__init__(POINTER, POINTER, I64, I64, POINTER)
+        self._frame, self._slots, self.start, self.stop, self._room = self.arguments
         self._cursor, self._words_read = self._frame, _HEADER
+        self._room_used = 0
+
+    def claim(self, nbytes: int) -> Value:
+        """A part of the room. The kernel's `Launch` must say that it `uses_room`."""
+        start, self._room_used = self._room_used, self._room_used + aligned(nbytes)
+        assert self._room_used <= ROOM_BYTES
+        return self._room + start
 
     def word(self, kind: Type = I64) -> Value:
         """The next word of the frame."""

@@ -130,7 +130,8 @@ def launch(work: Matmul, threads: int, finish: Map | None = None) -> Launch:
     if finish is not None:
         words += _finishing_words(finish, width)
     tasks, cycles = math.prod(batch) * blocks * bands, out.elements * k / lanes / 1.5
-    return Launch(compile_product(dtype, len(loops)), tasks, cycles, words, grain=grain)
+    code = compile_product(dtype, len(loops))
+    return Launch(code, tasks, cycles, words, grain=grain, uses_room=True)
 
 
 def _finishing_words(finish: Map, width: int) -> list[int]:

@@ -119,4 +119,5 @@ class _Finish:
         kind = is_narrow.to("zext", "i64") + is_short.to("zext", "i64") * 2
         frame = self.table + self._word(kind) * WORD
         code, tasks = f.load(POINTER, frame + CODE * WORD), f.load(I64, frame + TASKS * WORD)
-        f.call(code, VOID, frame, self.slots, f.constant(0), tasks)
+        no_room = Value(f, POINTER, "null")
+        f.call(code, VOID, frame, self.slots, f.constant(0), tasks, no_room)

@@ -2,7 +2,7 @@
 
 from shaped.backends.llvm import compiler, vectors
 from shaped.backends.llvm.builder import I64, POINTER, VOID, Function, Type, Value
-from shaped.backends.llvm.strips import Matrix, lanes_of, room
+from shaped.backends.llvm.strips import Matrix, lanes_of
 from shaped.backends.llvm.vectors import Access, computed_as
 from shaped.caching import memoized
 from shaped.dtypes import Dtype
@@ -54,7 +54,7 @@ def _compile_by_rows(dtype: Dtype, access: Access) -> int:
 def _compile_transposing(dtype: Dtype) -> int:
     """Square by square. A partial one goes by way of the stack, so that the code stays short."""
     f = _Copier(dtype)
-    spare = room(f, dtype, f.lanes, f.lanes * f.size)
+    spare = Matrix(f.stack(f.kind, f.lanes), f.constant(f.lanes * f.size), f.constant(f.size))
 
     def move(target: Matrix, source: Matrix, rows: Value, columns: Value) -> None:
         mask = vectors.first_lanes(f, columns, f.lanes)

@@ -8,7 +8,7 @@ import threading
 
 from shaped.backends.host import reserve
 
-ROOM_BYTES = 320 << 10
+ROOM_BYTES = 384 << 10
 """The size of a room. It is aligned to a cache line."""
 
 
@@ -19,8 +19,10 @@ def permanent() -> int:
     return block.address
 
 
-class Callers(threading.local):
-    """The room of each thread that calls a kernel, which lasts as long as the thread does."""
-
+class _Callers(threading.local):
     def __init__(self) -> None:
         self.block = reserve(ROOM_BYTES)
+
+
+callers = _Callers()
+"""Its `block` is the room of the thread that asks, and lasts as long as that thread does."""

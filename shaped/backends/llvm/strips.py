@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from shaped.backends.llvm import compiler, vectors
 from shaped.backends.llvm.builder import I64, POINTER, VOID, Function, Type, Value, Variable
+from shaped.backends.llvm.frames import KernelFunction
 from shaped.backends.llvm.vectors import Access, computed_as
 from shaped.caching import memoized
 from shaped.dtypes import Dtype
@@ -206,11 +207,10 @@ class Panel(NamedTuple):
         return room._replace(row_step=self.width * room.column_step)
 
 
-def room(f: Function, dtype: Dtype, rows: int, row_bytes: int | None = None) -> Matrix:
-    """A matrix on the stack. By default its rows hold the widest panel."""
+def room(f: KernelFunction, dtype: Dtype, rows: int, row_bytes: int | None = None) -> Matrix:
+    """A matrix in the thread's room. By default its rows hold the widest panel."""
     row_bytes = row_bytes or widest_panel() * compiler.host().vector_bytes
-    start = f.stack(Type("i8", LINE), -(-rows * row_bytes // LINE))
-    return Matrix(start, f.constant(row_bytes), f.constant(dtype.itemsize))
+    return Matrix(f.claim(rows * row_bytes), f.constant(row_bytes), f.constant(dtype.itemsize))
 
 
 def even_part(total: int, most: int, multiple: int = 1) -> int:

@@ -143,7 +143,7 @@ def launch(work: Winograd) -> Launch:
     words += [_plane_bytes(channels), *(step * dtype.itemsize for step in steps)]
     code = _compile(dtype, reading.spacing, writing.spacing, work.bias is not None)
     cycles = _tiles(work.features) * filters * channels * _POINTS / lanes_of(dtype)
-    return Launch(code, tasks, cycles, words, grain=grain)
+    return Launch(code, tasks, cycles, words, grain=grain, uses_room=True)
 
 
 @memoized()
