@@ -1,5 +1,7 @@
 """Modules, their parameters, and losses."""
 
+from typing import TYPE_CHECKING
+
 from shaped.nn import activations, elementary, functions, init, ports
 from shaped.nn.activation_names import Activation, build_activation
 from shaped.nn.activations import *
@@ -14,8 +16,8 @@ from shaped.nn.combinators import (
     ResidualMul,
     SplitInto,
 )
-from shaped.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
-from shaped.nn.dropout import Dropout
+from shaped.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from shaped.nn.dropout import Dropout, Dropout1d, Dropout2d
 from shaped.nn.elementary import *
 from shaped.nn.embedding import Embedding
 from shaped.nn.flatten import Flatten
@@ -27,8 +29,12 @@ from shaped.nn.parameter import Buffer, Parameter
 from shaped.nn.prelu import PReLU, PReLU1d
 from shaped.nn.recurrent import GRU, LSTM
 from shaped.nn.resampling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AvgPool1d,
     AvgPool2d,
     AvgPoolGlobal,
+    MaxPool1d,
     MaxPool2d,
     MaxPoolGlobal,
     MinPool2d,
@@ -42,12 +48,16 @@ from shaped.nn.transformer import (
     TransformerEncoder,
     TransformerEncoderLayer,
 )
+from shaped.tensor import hints as _hints
 
 __all__ = [
     "GRU",
     "LSTM",
     "Activation",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
     "AddInto",
+    "AvgPool1d",
     "AvgPool2d",
     "AvgPoolGlobal",
     "BatchNorm1d",
@@ -58,9 +68,12 @@ __all__ = [
     "Chain",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
     "ConvTranspose2d",
     "DecoderCache",
     "Dropout",
+    "Dropout1d",
+    "Dropout2d",
     "Elementwise",
     "Embedding",
     "Flatten",
@@ -71,6 +84,7 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "Linear",
+    "MaxPool1d",
     "MaxPool2d",
     "MaxPoolGlobal",
     "MinPool2d",
@@ -97,3 +111,6 @@ __all__ = [
 __all__ += activations.__all__
 __all__ += elementary.__all__
 __all__ += functions.__all__
+
+if not TYPE_CHECKING:
+    __getattr__ = _hints.for_module(__name__, _hints.NN)

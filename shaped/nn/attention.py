@@ -1,7 +1,9 @@
 """Multi-head attention, and the cache that lets it decode one position at a time."""
 
 import math
-from typing import Any, Generic, NamedTuple, TypeAlias, cast
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, cast
+
+from typing_extensions import TypeVar
 
 from shaped import dims, dtypes
 from shaped.dims import ONE, Shape, describe
@@ -26,10 +28,16 @@ from shaped.tensor.value import Value, spec_of
 
 Mask: TypeAlias = Tensor[tuple[Q, K]] | Tensor[tuple[*R, Q, K]] | Tensor[tuple[*R, Any, Q, K]]
 """For all examples, for each, or for each head of each."""
+Keys = TypeVar("Keys", bound=Literal[0] | int, default=In)
+Values = TypeVar("Values", bound=Literal[0] | int, default=In)
+"""The features of the keys and values that a layer is given."""
 
 
 class KVCache(NamedTuple):
-    """The projected keys and values of the positions so far: (..., heads, positions, features)."""
+    """The projected keys and values of the positions so far: (..., heads, positions, features).
+
+    It never changes. To reorder or crop it, as beam search does, make another from its tensors.
+    """
 
     keys: Tensor[tuple[int, ...]]
     values: Tensor[tuple[int, ...]]
@@ -40,33 +48,56 @@ class KVCache(NamedTuple):
         return int(self.keys.shape[-2])
 
 
-class MultiHeadAttention(Module, Generic[In]):
+class MultiHeadAttention(Module, Generic[In, Keys, Values]):
     """Projects queries, keys and values, attends in each head, and projects the heads' results.
 
-    Positions are the last axis but one, as with PyTorch's `batch_first`. The parameters have
+    Positions are the last axis but one, as with PyTorch's `batch_first`. `kdim` and `vdim` are the
+    features of the keys and of the values, and both default to `dim`. The parameters have
     PyTorch's names and layouts, and start as its do.
     """
 
     in_proj_weight: Parameter[tuple[int, In]]
+    """The three projections, one above the other. It is absent if the inputs' sizes differ."""
+    q_proj_weight: Parameter[tuple[In, In]]
+    """It stands, with the keys' and the values', in the place of an absent `in_proj_weight`."""
+    k_proj_weight: Parameter[tuple[In, Keys]]
+    v_proj_weight: Parameter[tuple[In, Values]]
     in_proj_bias: Parameter[tuple[int]] | None
 
-    def __init__(self, dim: In, /, heads: int, dropout: float = 0.0, *, bias: bool = True) -> None:
+    def __init__(
+        self,
+        dim: In,
+        /,
+        heads: int,
+        dropout: float = 0.0,
+        *,
+        bias: bool = True,
+        kdim: Keys | None = None,
+        vdim: Values | None = None,
+    ) -> None:
         name = "MultiHeadAttention"
-        if not dims.as_size(name, heads) or dims.as_size(name, dim) % heads:
+        self._features = [dims.as_size(name, dim if x is None else x) for x in (dim, kdim, vdim)]
+        if not dims.as_size(name, heads) or dim % heads:
             raise ShapeError(name, f"{dims.describe_dim(dim)} does not split into {heads} heads")
         self.heads, self.dropout = heads, probability(name, dropout)
-        self.in_proj_weight = Parameter(Cpu().zeros((int(3 * dim), dim)))
+        self._is_packed = len(set(self._features)) == 1
+        if self._is_packed:
+            self.in_proj_weight = Parameter(Cpu().zeros((int(3 * dim), dim)))
+        else:
+            weights: list[Parameter] = [Parameter(Cpu().zeros((dim, x))) for x in self._features]
+            self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = weights
         self.in_proj_bias = Parameter(Cpu().zeros((int(3 * dim),))) if bias else None
         self.out_proj = Linear(dim, dim, bias=bias)
-        init.xavier_uniform_(self.in_proj_weight)
+        for weight in [self.in_proj_weight] if self._is_packed else weights:
+            init.xavier_uniform_(weight)
         if self.out_proj.bias is not None:
             init.zeros_(self.out_proj.bias)
 
     def forward(
         self,
         query: Tensor[tuple[*R, Q, In], F, D],
-        key: Tensor[tuple[*R, K, In], F, D],
-        value: Tensor[tuple[*R, K, In], F, D],
+        key: Tensor[tuple[*R, K, Keys], F, D],
+        value: Tensor[tuple[*R, K, Values], F, D],
         *,
         mask: "Mask[Q, K, *R] | None" = None,
         key_padding_mask: Tensor[tuple[*R, K], bool_, D] | None = None,
@@ -78,7 +109,7 @@ class MultiHeadAttention(Module, Generic[In]):
         added to the scores. `key_padding_mask` is true for the keys that are padding. With
         `causal`, the queries are the last of the keys, and see none after themselves.
         """
-        if query is key and key is value:
+        if id(query) == id(key) == id(value):
             q, k, v = self._project(query, 0, 3)
         else:
             (q,), (k, v) = self._project(query, 0, 1), self._remember(key, value)
@@ -99,6 +130,8 @@ class MultiHeadAttention(Module, Generic[In]):
         """
         q, k, v = self._project(x, 0, 3)
         if past is not None:
+            if not isinstance(past, KVCache):
+                raise TypeError(f"extend: past is a KVCache or None, not {type(past).__name__}")
             name = type(dims.resized(k._spec.shape[-2], 2))
             k, v = concat(past.keys, k, -2, into=name), concat(past.values, v, -2, into=name)
         y: Any = self._attend(q, k, v, None, key_padding_mask, causal=True)
@@ -111,18 +144,27 @@ class MultiHeadAttention(Module, Generic[In]):
 
     def _project(self, x: Value, first: int, count: int) -> tuple[Any, ...]:
         """`x` as `count` of queries, keys and values in turn: (..., heads, positions, features)."""
-        shape, dim = spec_of("MultiHeadAttention", x).shape, self.in_proj_weight.shape[1]
-        if len(shape) < 2 or dims.unify(shape[-1], dim) is None:
-            problem = f"takes (..., positions, {dims.describe_dim(dim)}), not {describe(shape)}"
-            raise ShapeError("MultiHeadAttention", problem, shape)
-        parameters: list[Value] = [
-            p for p in (self.in_proj_weight, self.in_proj_bias) if p is not None
-        ]
-        if count < 3:
-            parameters = [narrow(p, 0, first * dim, count * dim) for p in parameters]
-        parts = regrouped(
-            linear(x, *parameters), (*shape[:-1], count, self.heads, dim // self.heads)
-        )
+        shape, dim = spec_of("MultiHeadAttention", x).shape, self._features[0]
+        for features in self._features[first : first + count]:
+            if len(shape) < 2 or dims.unify(shape[-1], features) is None:
+                wanted = f"(..., positions, {dims.describe_dim(features)})"
+                problem = f"takes {wanted}, not {describe(shape)}"
+                raise ShapeError("MultiHeadAttention", problem, shape)
+        if count > 1 and not self._is_packed:
+            return tuple(self._project(x, role, 1)[0] for role in range(first, first + count))
+
+        def rows(packed: Value) -> Value:
+            return packed if count == 3 else narrow(packed, 0, first * dim, count * dim)
+
+        weight: Value
+        if not self._is_packed:
+            weight = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)[first]
+        elif dims.unify(shape[-1], dim) is None:  # The sizes agree, and the names do not.
+            weight = regrouped(rows(self.in_proj_weight), (count * dim, shape[-1]))
+        else:
+            weight = rows(self.in_proj_weight)
+        y = linear(x, weight, None if self.in_proj_bias is None else rows(self.in_proj_bias))
+        parts = regrouped(y, (*shape[:-1], count, self.heads, dim // self.heads))
         return unbind(transpose(parts, -4, -2), -3)
 
     def _attend(
@@ -139,7 +181,7 @@ class MultiHeadAttention(Module, Generic[In]):
             mask = _without_padding(mask, padding, (*q._spec.shape[:-1], k._spec.shape[-2]))
         dropout = self.dropout if self.is_stochastic else 0.0
         heads = attention(q, k, v, mask=mask, causal=causal, dropout=dropout)
-        merged = regrouped(transpose(heads, -3, -2), (*lead, queries, self.in_proj_weight.shape[1]))
+        merged = regrouped(transpose(heads, -3, -2), (*lead, queries, self._features[0]))
         return self.out_proj.forward(cast("Any", merged))
 
 

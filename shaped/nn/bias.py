@@ -3,9 +3,10 @@
 from typing import cast
 
 from shaped.dims import ONE, as_size
+from shaped.nn.connections import Ports, spatial
 from shaped.nn.module import Layer
 from shaped.nn.parameter import Parameter
-from shaped.nn.ports import Image, Ports, image
+from shaped.nn.ports import Image
 from shaped.nn.typevars import D, F, In, R, X, Y
 from shaped.shapes.matching import stretch
 from shaped.tensor.cpu import Cpu
@@ -47,7 +48,8 @@ class Bias2d(Layer[Image[In], Image[In]]):
         return cast("Tensor[tuple[*R, In, X, Y], F, D]", _biased("Bias2d", x, bias))
 
     def _ports(self) -> Ports:
-        return Ports(image(*self.bias.shape), image(*self.bias.shape))
+        port = spatial(self.bias.shape[0], 2)
+        return Ports(port, port)
 
 
 def _biased(name: str, x: Value, bias: Value) -> Value:

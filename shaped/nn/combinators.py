@@ -9,33 +9,28 @@ from typing import Any, overload
 
 from shaped.dims import as_size
 from shaped.errors import ShapeError
-from shaped.nn import ports
-from shaped.nn.composite import Composite
-from shaped.nn.module import Chain, Layer, Maps, Module, Plain, as_module, first_taken
-from shaped.nn.ports import Indices, Port, Several, Whole
+from shaped.nn import connections
+from shaped.nn.connections import Port
+from shaped.nn.module import Chain, Container, Layer, Maps, Module, Plain, first_taken
+from shaped.nn.ports import Indices, Several, Whole
 from shaped.nn.typevars import A, B, C, Gives, Takes, X, Y, Z
 from shaped.shapes import matching
 from shaped.tensor.ops import arithmetic
 from shaped.tensor.value import Value, spec_of
 
 
-class _Wiring(Composite[Takes, Gives], Layer[Takes, Gives]):
-    """Holds members, and merges their results."""
+class _Wiring(Container[Takes, Gives]):
+    """Merges its members' results."""
 
     _multiplies = False
 
-    def _hold(self, *members: object) -> None:
-        self._members = [as_module(type(self).__name__, member) for member in members]
-        self._connect(())
-
-    def _children(self) -> Iterable[tuple[object, object]]:
-        return enumerate(self._members)
+    def _wire(self, *members: object) -> None:
+        if not members:
+            raise TypeError(f"{type(self).__name__}: needs at least one module")
+        self._hold(type(self).__name__, members)
 
     def _takes(self) -> Port:
         return first_taken(self._members)
-
-    def __getitem__(self, index: int, /) -> Module:
-        return self._members[index]  # type: ignore[no-any-return]
 
     def _merge(self, a: Value, b: Value) -> Value:
         """Neither stretches: a branch that has lost an axis is a mistake."""
@@ -46,8 +41,8 @@ class _Wiring(Composite[Takes, Gives], Layer[Takes, Gives]):
         return arithmetic.mul(a, b) if self._multiplies else arithmetic.add(a, b)
 
     def _merge_ports(self, a: Port, b: Port) -> Port:
-        if not ports.fits(a, b):
-            problem = f"its branches give {ports.describe(a)} and {ports.describe(b)}"
+        if not connections.fits(a, b):
+            problem = f"its branches give {connections.describe(a)} and {connections.describe(b)}"
             raise ShapeError(type(self).__name__, problem)
         return a or b
 
@@ -68,7 +63,7 @@ class Residual(_Skip[Takes]):
     @overload
     def __init__(self: "Residual[Whole[X]]", body: Plain[X, X], /) -> None: ...
     def __init__(self, body: object, /) -> None:
-        self._hold(body)
+        self._wire(body)
 
 
 class ResidualMul(_Skip[Takes]):
@@ -81,7 +76,7 @@ class ResidualMul(_Skip[Takes]):
     @overload
     def __init__(self: "ResidualMul[Whole[X]]", body: Plain[X, X], /) -> None: ...
     def __init__(self, body: object, /) -> None:
-        self._hold(body)
+        self._wire(body)
 
 
 class _Branches(_Wiring[Takes, Gives]):
@@ -103,7 +98,7 @@ class GeneralizedAdd(_Branches[Takes, Gives]):
         self: "GeneralizedAdd[Whole[X], Whole[Y]]", a: Plain[X, Y], b: Maps[X, Y], /
     ) -> None: ...
     def __init__(self, a: object, b: object, /) -> None:
-        self._hold(a, b)
+        self._wire(a, b)
 
 
 class GeneralizedMul(_Branches[Takes, Gives]):
@@ -118,7 +113,7 @@ class GeneralizedMul(_Branches[Takes, Gives]):
         self: "GeneralizedMul[Whole[X], Whole[Y]]", a: Plain[X, Y], b: Maps[X, Y], /
     ) -> None: ...
     def __init__(self, a: object, b: object, /) -> None:
-        self._hold(a, b)
+        self._wire(a, b)
 
 
 class SplitInto(_Wiring[Takes, Gives]):
@@ -151,7 +146,7 @@ class SplitInto(_Wiring[Takes, Gives]):
         *more: Layer[tuple[A], Any],
     ) -> None: ...
     def __init__(self, *heads: object) -> None:
-        self._hold(*heads)
+        self._wire(*heads)
 
     def _apply(self, x: Value) -> tuple[Value, ...]:
         return tuple(head.forward(x) for head in self._members)
@@ -185,9 +180,7 @@ class AddInto(_Wiring[Takes, Gives]):
         self: "AddInto[Whole[tuple[X, Z]], Whole[Y]]", a: Plain[X, Y], b: Plain[Z, Y], /
     ) -> None: ...
     def __init__(self, *members: object) -> None:
-        if not members:
-            raise TypeError("AddInto: needs at least one module")
-        self._hold(*members)
+        self._wire(*members)
 
     def _apply(self, inputs: tuple[Value, ...]) -> Value:
         if not isinstance(inputs, tuple | list) or len(inputs) != len(self._members):
@@ -220,15 +213,14 @@ class Repeated(Chain[Takes, Takes]):
             raise TypeError(
                 "Repeated: takes a function that makes a block, such as lambda: Block()"
             )
-        self._members = [as_module("Repeated", make()) for _ in range(as_size("Repeated", count))]
-        self._connect(())
+        self._hold("Repeated", [make() for _ in range(as_size("Repeated", count))])
 
 
 def _looped(body: Module, given: Port, name: str) -> Port:
     """What a module gives, which must be what it takes."""
     takes, gives = given or body._takes(), body._connect(given)
-    if not ports.fits(takes, gives):
-        problem = f"its body turns {ports.describe(takes)} into {ports.describe(gives)}"
+    if not connections.fits(takes, gives):
+        problem = f"its body turns {connections.describe(takes)} into {connections.describe(gives)}"
         raise ShapeError(name, f"{problem}. For a branch that does so, use GeneralizedAdd.")
     return gives
 

@@ -63,6 +63,14 @@ class Composite(Generic[Takes, Gives]):
 
     @overload
     def forward(
+        self: "Composite[Signal[Kept], Signal[Kept]]", x: Like[tuple[N, C, Resized[X]], F, D], /
+    ) -> Tensor[tuple[N, C, X], F, D]: ...
+    @overload
+    def forward(
+        self: "Composite[Signal[Kept], tuple[B]]", x: Tensor[tuple[N, C, X], F, D], /
+    ) -> Tensor[tuple[N, B], F, D]: ...
+    @overload
+    def forward(
         self: "Composite[Signal[A], Signal[B]]", x: Like[tuple[N, A, Resized[X]], F, D], /
     ) -> Tensor[tuple[N, B, X], F, D]: ...
     @overload

@@ -5,9 +5,10 @@ from typing import Any, Generic, cast
 from shaped.dims import as_size
 from shaped.dtypes import Integer, i64
 from shaped.errors import ShapeError
+from shaped.nn.connections import Declared, Port, describe
 from shaped.nn.module import Layer
 from shaped.nn.parameter import Parameter
-from shaped.nn.ports import Declared, Indices, Port, describe
+from shaped.nn.ports import Indices
 from shaped.nn.typevars import D, In, Out, R
 from shaped.shapes.axes import position
 from shaped.tensor.cpu import Cpu

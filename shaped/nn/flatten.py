@@ -5,8 +5,9 @@ from typing import Any, cast, overload
 
 from shaped import dims
 from shaped.errors import ShapeError
+from shaped.nn.connections import Declared, Port, describe
 from shaped.nn.module import Layer
-from shaped.nn.ports import Batched, Declared, Port, Spatial, describe
+from shaped.nn.ports import Batched, Spatial
 from shaped.nn.typevars import D, F, N, Out, R
 from shaped.shapes.regrouping import label
 from shaped.tensor.ops.views import regrouped
@@ -30,7 +31,13 @@ class Flatten(Layer[Batched, tuple[Out]]):
         if len(shape) < 2:
             problem = f"needs a batch axis and more, not {dims.describe(shape)}"
             raise ShapeError("Flatten", problem, shape)
-        flat = label("Flatten", shape, math.prod(shape[1:]), self.into)
+        size = math.prod(shape[1:])
+        if type(self.into) is int and self.into < min(len(shape), size):
+            problem = f"{dims.describe(shape)} flattens into {size}, not {self.into}"
+            raise ShapeError(
+                "Flatten", f"{problem}. It takes a size or a name, not an axis.", shape
+            )
+        flat = label("Flatten", shape, size, self.into)
         return cast("Tensor[tuple[N, Out], F, D]", regrouped(x, (shape[0], flat)))
 
     def _connect(self, given: Port) -> Port:

@@ -41,18 +41,17 @@ Fan = Literal["fan_in", "fan_out"]
 
 def constant_(x: Variable, /, value: float) -> None:
     """`value` everywhere."""
-    spec = _spec("constant_", x)
-    _assign(x, creation.full(spec.device, spec.shape, value, spec.dtype))
+    _fill("constant_", x, value)
 
 
 def zeros_(x: Variable, /) -> None:
     """0 everywhere."""
-    constant_(x, 0)
+    _fill("zeros_", x, 0)
 
 
 def ones_(x: Variable, /) -> None:
     """1 everywhere."""
-    constant_(x, 1)
+    _fill("ones_", x, 1)
 
 
 def uniform_(x: Variable, /, a: float = 0.0, b: float = 1.0) -> None:
@@ -121,19 +120,27 @@ def orthogonal_(x: Variable, /, gain: float = 1.0) -> None:
     _assign(x, to(Cpu().tensor((q.T if rows < columns else q).reshape(x.shape)), x.device))
 
 
-def calculate_gain(nonlinearity: Nonlinearity, slope: float = 0.01) -> float:
-    """The factor on a weight's spread that makes up for an activation's."""
+def calculate_gain(nonlinearity: Nonlinearity, param: float = 0.01) -> float:
+    """The factor on a weight's spread that makes up for an activation's.
+
+    `param` is the slope of a leaky ReLU.
+    """
     gains = {
         "linear": 1.0,
         "sigmoid": 1.0,
         "tanh": 5 / 3,
         "relu": math.sqrt(2),
-        "leaky_relu": math.sqrt(2 / (1 + slope**2)),
+        "leaky_relu": math.sqrt(2 / (1 + param**2)),
         "selu": 3 / 4,
     }
     if nonlinearity not in gains:
         raise ValueError(f"calculate_gain: {nonlinearity!r} is not one of {', '.join(gains)}")
     return gains[nonlinearity]
+
+
+def _fill(op: str, x: Variable, value: float) -> None:
+    spec = _spec(op, x)
+    _assign(x, creation.full(spec.device, spec.shape, value, spec.dtype))
 
 
 def _xavier_std(op: str, x: Variable, gain: float) -> float:

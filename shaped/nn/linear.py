@@ -4,9 +4,9 @@ import math
 from typing import cast
 
 from shaped.dims import as_size
+from shaped.nn.connections import Ports
 from shaped.nn.module import Layer
 from shaped.nn.parameter import Parameter
-from shaped.nn.ports import Ports
 from shaped.nn.typevars import D, F, In, Out, R
 from shaped.tensor.cpu import Cpu
 from shaped.tensor.ops.products import linear

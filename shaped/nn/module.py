@@ -14,28 +14,20 @@ from typing import (
     TypeAlias,
     TypeVar,
     TypeVarTuple,
+    cast,
     overload,
 )
 
 from shaped.dims import Dim
 from shaped.dtypes import Integer
-from shaped.nn import ports
+from shaped.nn import connections, tree
 from shaped.nn.composite import Composite
-from shaped.nn.ports import (
-    Batched,
-    Channels,
-    Image,
-    Indices,
-    Kept,
-    Port,
-    Ports,
-    Same,
-    Signal,
-    Whole,
-)
+from shaped.nn.connections import Port, Ports
+from shaped.nn.ports import Batched, Channels, Image, Indices, Kept, Same, Signal, Whole
 from shaped.nn.stateful import Stateful
 from shaped.nn.typevars import A, B, C, D, F, Gives, H, N, R, S, Takes, W, X, Y, Z
 from shaped.result import Result, twin
+from shaped.tensor import hints
 from shaped.tensor.observing import active as observers
 from shaped.tensor.observing import observer
 from shaped.tensor.tensor import Tensor
@@ -113,10 +105,15 @@ class Module(Stateful):
         return forward_mut  # type: ignore[return-value]
 
     try_forward = _TryForward()
+    """`forward`, returning a failure of the device as an `Err`."""
+
+    def modules(self) -> "dict[str, Module]":
+        """This module, under "", and every one inside it by path. A shared one is listed once."""
+        return tree.distinct(tree.contents(self).modules, Module)
 
     def _ports(self) -> Ports:
         """What this module takes and gives. Unless it knows better, what `forward` declares."""
-        return ports.declared(self.forward)  # type: ignore[attr-defined]
+        return connections.declared(self.forward)  # type: ignore[attr-defined]
 
     def _takes(self) -> Port:
         return self._ports().takes
@@ -139,15 +136,19 @@ class Module(Stateful):
     ) -> "Chain[tuple[A], tuple[C]]": ...
     @overload
     def __rshift__(self: Maps[X, Y], then: Maps[Y, Z], /) -> "Fixed[X, Z]": ...
-    def __rshift__(self: object, then: object, /) -> "Chain[Any, Any]":
+    def __rshift__(self: Any, then: Any, /) -> "Chain[Any, Any]":
         """The chain of this module and `then`. It raises if `then` cannot take what this gives."""
         return Chain(self, then)
+
+
+hints.explain(Module, hints.MODULE)
 
 
 class Layer(Module, Generic[Takes, Gives]):
     """A module that is typed by its ports, and so chains whatever its input's leading axes are.
 
-    `Layer[tuple[In], tuple[Out]]` turns the last axis from `In` into `Out`.
+    `Layer[tuple[In], tuple[Out]]` turns the last axis from `In` into `Out`, and `nn.ports` has the
+    other ports. Checkers trust them. At run time, `>>` reads the annotations of `forward`.
     """
 
     __slots__ = ()
@@ -236,6 +237,10 @@ class Layer(Module, Generic[Takes, Gives]):
         ) -> "Fixed[Tensor[tuple[N, A, Any, Any]], Y]": ...
         @overload
         def __rshift__(
+            self: "Layer[Signal[Kept], Signal[Kept]]", then: Plain[Tensor[tuple[N, B, W]], Y], /
+        ) -> "Fixed[Tensor[tuple[N, B, W]], Y]": ...
+        @overload
+        def __rshift__(
             self: "Layer[Signal[A], Signal[B]]", then: Plain[Tensor[tuple[N, B, W]], Y], /
         ) -> "Fixed[Tensor[tuple[N, A, W]], Y]": ...
         @overload
@@ -250,23 +255,47 @@ class Elementwise(Layer[Same, Same]):
     __slots__ = ()
 
     def forward(self, x: Tensor[S, F, D], /) -> Tensor[S, F, D]:
-        """Apply the module."""
-        raise NotImplementedError
+        """Apply the module. A subclass defines this."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def _connect(self, given: Port) -> Port:
         return given
 
 
-class Chain(Composite[Takes, Gives], Layer[Takes, Gives]):
-    """Modules that are applied in turn. `>>` makes one, and a member's path is its index."""
+class Container(Composite[Takes, Gives], Layer[Takes, Gives]):
+    """A layer that is made of members, each of which has its index as its path."""
 
-    def __init__(self, *modules: object) -> None:
-        self._members: list[Any] = [
-            member
-            for module in modules
-            for member in (module if type(module) is Chain else [as_module(">>", module)])
-        ]
+    _members: list[Any]
+
+    def _hold(self, op: str, members: Iterable[object]) -> None:
+        self._members = [as_module(op, member) for member in members]
         self._connect(())
+
+    def _children(self) -> Iterable[tuple[object, object]]:
+        others = (child for child in super()._children() if child[0] != "_members")
+        return [*enumerate(self._members), *others]
+
+    def __getitem__(self, index: int, /) -> Module:
+        if isinstance(index, slice):
+            raise TypeError("a chain takes no slice. Make another: nn.Chain(*list(chain)[a:b]).")
+        return cast("Module", self._members[index])
+
+    def __iter__(self) -> Iterator[Module]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+
+class Chain(Container[Takes, Gives]):
+    """Modules that are applied in turn. `>>` makes one, and a member's path is its index.
+
+    `Chain(*modules)` makes one of a list. Its members are checked only at run time, so annotate it
+    with its ports: `body: Chain[tuple[In], tuple[Out]] = Chain(*layers)`.
+    """
+
+    def __init__(self, *modules: Module) -> None:
+        self._hold(">>", (x for each in modules for x in (each if type(each) is Chain else [each])))
 
     def _apply(self, x: Any) -> Any:
         for member in self._members:
@@ -282,23 +311,13 @@ class Chain(Composite[Takes, Gives], Layer[Takes, Gives]):
             given = member._connect(given)
         return given
 
-    def _children(self) -> Iterable[tuple[object, object]]:
-        return enumerate(self._members)
-
-    def __getitem__(self, index: int, /) -> Module:
-        return self._members[index]  # type: ignore[no-any-return]
-
-    def __iter__(self) -> Iterator[Module]:
-        return iter(self._members)
-
-    def __len__(self) -> int:
-        return len(self._members)
-
 
 def as_module(op: str, module: object) -> Any:
     """`module`, if it is one that can be called."""
     if not isinstance(module, Module):
         hint = f" Make one: {module.__name__}(...)." if isinstance(module, type) else ""
+        if isinstance(module, list | tuple):
+            hint = " Unpack it with *, as in nn.Chain(*layers)."
         raise TypeError(f"{op}: expected a module, not {type(module).__name__}.{hint}")
     if not hasattr(module, "forward"):
         raise TypeError(f"{op}: {type(module).__name__} has no forward method")

@@ -1,34 +1,44 @@
 """Normalisation layers. Weights start at 1, and biases at 0."""
 
 import math
-from typing import Any, Generic, cast, overload
+from typing import Any, Generic, Literal, cast, overload
+
+from typing_extensions import TypeVar
 
 from shaped import dims
-from shaped.dims import describe
+from shaped.dims import Shape, describe
 from shaped.dtypes import f64, i64
 from shaped.errors import ShapeError
-from shaped.nn import ports
+from shaped.nn import connections
+from shaped.nn.connections import Port, Ports
 from shaped.nn.module import Layer
 from shaped.nn.parameter import Buffer, Parameter
-from shaped.nn.ports import Channels, Image, Port, Ports
+from shaped.nn.ports import Channels, Image, Spatial
 from shaped.nn.stateful import Stateful
-from shaped.nn.typevars import D, F, In, N, R, X, Y
+from shaped.nn.typevars import D, F, In, N, R, S, X, Y
+from shaped.shapes import matching
 from shaped.tensor.cpu import Cpu
 from shaped.tensor.ops import norms
+from shaped.tensor.ops.views import regrouped
 from shaped.tensor.tensor import Tensor
 from shaped.tensor.value import Value, spec_of
 
+Last = TypeVar("Last", bound=Literal[0] | int)
+Axes = TypeVar("Axes", bound=tuple[Any, ...], default=tuple[In])
+"""All the axes that a `LayerNorm` is built with, of which `In` is the last."""
 
-class _Norm(Stateful, Generic[In]):
+
+class _Norm(Stateful, Generic[S]):
     """The parameters that all norms have."""
 
-    weight: Parameter[tuple[In]] | None
-    bias: Parameter[tuple[In]] | None
+    weight: Parameter[S] | None
+    bias: Parameter[S] | None
 
-    def __init__(self, dim: In, weight: bool, bias: bool) -> None:
-        self._dim = dims.as_size(type(self).__name__, dim)
-        self.weight = Parameter(Cpu().ones((dim,))) if weight else None
-        self.bias = Parameter(Cpu().zeros((dim,))) if weight and bias else None
+    def __init__(self, shape: Any, weight: bool, bias: bool) -> None:
+        self._shape: Shape = tuple(dims.as_size(type(self).__name__, dim) for dim in shape)
+        self._dim = self._shape[-1]
+        self.weight = Parameter(Cpu().ones(shape)) if weight else None
+        self.bias = Parameter(Cpu().zeros(shape)) if weight and bias else None
 
     def _affine(self) -> tuple[Value, ...]:
         weight, bias = self.weight, self.bias
@@ -40,25 +50,62 @@ class _Norm(Stateful, Generic[In]):
         return float(eps)
 
 
-class LayerNorm(_Norm[In], Layer[tuple[In], tuple[In]]):
-    """(x - mean) / √(variance + eps) * weight + bias, over the last axis."""
+class LayerNorm(_Norm[Axes], Layer[tuple[In], tuple[In]], Generic[In, Axes]):
+    """(x - mean) / √(variance + eps) * weight + bias, over the last axis.
 
+    Given a tuple of dims, it works over that many last axes. Checkers then see only the last.
+    """
+
+    @overload
     def __init__(
-        self, dim: In, /, eps: float = 1e-5, *, elementwise_affine: bool = True, bias: bool = True
+        self: "LayerNorm[Last, tuple[Last]]",
+        dim: Last,
+        /,
+        eps: float = 1e-5,
+        *,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "LayerNorm[Last, tuple[*R, Last]]",
+        dim: tuple[*R, Last],
+        /,
+        eps: float = 1e-5,
+        *,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None: ...
+    def __init__(
+        self, dim: Any, /, eps: float = 1e-5, *, elementwise_affine: bool = True, bias: bool = True
     ) -> None:
-        super().__init__(dim, elementwise_affine, bias)
+        is_several = isinstance(dim, tuple | list) and len(dim) > 0
+        super().__init__(tuple(dim) if is_several else (dim,), elementwise_affine, bias)
         self.eps = self._checked(eps)
 
     def forward(self, x: Tensor[tuple[*R, In], F, D], /) -> Tensor[tuple[*R, In], F, D]:
         """(..., In) to (..., In)."""
+        if len(self._shape) > 1:
+            return cast("Tensor[tuple[*R, In], F, D]", self._over_several(x))
         y = norms.layer_norm(x, self._dim, self._affine(), self.eps)
         return cast("Tensor[tuple[*R, In], F, D]", y)
 
+    def _over_several(self, x: Value) -> Value:
+        shape, count = spec_of("LayerNorm", x).shape, len(self._shape)
+        last = matching.unify(shape[-count:], self._shape)
+        if last is None:
+            problem = f"the last axes of {describe(shape)} must be {describe(self._shape)}"
+            raise ShapeError("LayerNorm", problem, shape)
+        lead, size = shape[:-count], math.prod(last)
+        parameters = [regrouped(parameter, (size,)) for parameter in self._affine()]
+        y = norms.layer_norm(regrouped(x, (*lead, size)), size, parameters, self.eps)
+        return regrouped(y, (*lead, *last))
+
     def _ports(self) -> Ports:
-        return Ports((self._dim,), (self._dim,))
+        return Ports(self._shape, self._shape)
 
 
-class RMSNorm(_Norm[In], Layer[tuple[In], tuple[In]]):
+class RMSNorm(_Norm[tuple[In]], Layer[tuple[In], tuple[In]]):
     """x / √(mean(x²) + eps) * weight, over the last axis.
 
     With no `eps`, it is the machine epsilon of the type that `x` is computed in.
@@ -67,7 +114,7 @@ class RMSNorm(_Norm[In], Layer[tuple[In], tuple[In]]):
     def __init__(
         self, dim: In, /, eps: float | None = None, *, elementwise_affine: bool = True
     ) -> None:
-        super().__init__(dim, elementwise_affine, bias=False)
+        super().__init__((dim,), elementwise_affine, bias=False)
         self.eps = None if eps is None else self._checked(eps)
 
     def forward(self, x: Tensor[tuple[*R, In], F, D], /) -> Tensor[tuple[*R, In], F, D]:
@@ -83,13 +130,13 @@ class RMSNorm(_Norm[In], Layer[tuple[In], tuple[In]]):
         return Ports((self._dim,), (self._dim,))
 
 
-class GroupNorm(_Norm[In], Layer[Channels[In], Channels[In]]):
+class GroupNorm(_Norm[tuple[In]], Layer[Channels[In], Channels[In]]):
     """Standardizes each of an example's `groups` of channels, then scales each channel."""
 
     def __init__(
         self, groups: int, channels: In, /, eps: float = 1e-5, *, affine: bool = True
     ) -> None:
-        super().__init__(channels, affine, bias=True)
+        super().__init__((channels,), affine, bias=True)
         if not dims.as_size("GroupNorm", groups) or channels % groups:
             problem = f"{dims.describe_dim(channels)} channels do not split into {groups} groups"
             raise ShapeError("GroupNorm", problem)
@@ -101,10 +148,10 @@ class GroupNorm(_Norm[In], Layer[Channels[In], Channels[In]]):
         return cast("Tensor[tuple[N, In, *R], F, D]", y)
 
     def _connect(self, given: Port) -> Port:
-        return ports.through_channels(given, self._dim, "GroupNorm")
+        return connections.through_channels(given, self._dim, "GroupNorm")
 
 
-class _BatchNorm(_Norm[In]):
+class _BatchNorm(_Norm[tuple[In]]):
     """Batch normalisation at any rank."""
 
     running_mean: Buffer[tuple[In]]
@@ -121,7 +168,7 @@ class _BatchNorm(_Norm[In]):
         affine: bool = True,
         track_running_stats: bool = True,
     ) -> None:
-        super().__init__(channels, affine, bias=True)
+        super().__init__((channels,), affine, bias=True)
         if momentum is not None and not 0 <= momentum <= 1:
             raise ValueError(f"{type(self).__name__}: momentum lies in [0, 1], not at {momentum}")
         self.eps, self.momentum = self._checked(eps), None if momentum is None else float(momentum)
@@ -163,9 +210,9 @@ class BatchNorm1d(_BatchNorm[In], Layer[Channels[In], Channels[In]]):
         return self._normalize(x, (2, 3), "(Batch, Channels) or (Batch, Channels, Length)")
 
     def _connect(self, given: Port) -> Port:
-        if given[-2:] == (ports.Spatial, ports.Spatial):
+        if given[-2:] == (Spatial, Spatial):
             raise ShapeError(">>", "BatchNorm1d is given an image. Use BatchNorm2d.")
-        return ports.through_channels(given, self._dim, "BatchNorm1d")
+        return connections.through_channels(given, self._dim, "BatchNorm1d")
 
 
 class BatchNorm2d(_BatchNorm[In], Layer[Image[In], Image[In]]):
@@ -183,4 +230,5 @@ class BatchNorm2d(_BatchNorm[In], Layer[Image[In], Image[In]]):
         return y
 
     def _ports(self) -> Ports:
-        return Ports(ports.image(self._dim), ports.image(self._dim))
+        port = connections.spatial(self._dim, 2)
+        return Ports(port, port)

@@ -4,7 +4,7 @@ from typing import Any, Generic
 
 from shaped.dims import ONE, as_size, describe, describe_dim
 from shaped.errors import ShapeError
-from shaped.nn import ports
+from shaped.nn import connections
 from shaped.nn.module import Elementwise
 from shaped.nn.parameter import Parameter
 from shaped.nn.typevars import D, F, In, S
@@ -56,7 +56,7 @@ class PReLU1d(_Learnt, Generic[In]):
 
     def _slope(self, x: object) -> Any:
         shape, (channels,) = spec_of("PReLU1d", x).shape, self.weight.shape
-        if not shape or not ports.fits(shape[:2], (channels,)):
+        if not shape or not connections.fits(shape[:2], (channels,)):
             problem = f"needs {describe_dim(channels)} on the channel axis of {describe(shape)}"
             raise ShapeError("PReLU1d", f"{problem}, which follows the batch axis", shape)
         return views.regrouped(self.weight, (channels, *[ONE] * (len(shape) - 2)))

@@ -9,9 +9,9 @@ from shaped.dims import Sum, describe
 from shaped.dtypes import Integer, i64
 from shaped.errors import ShapeError
 from shaped.formulas import recurrent as formulas
+from shaped.nn.connections import Ports
 from shaped.nn.module import Module
 from shaped.nn.parameter import Parameter
-from shaped.nn.ports import Ports
 from shaped.nn.typevars import D, F, In, N, Out, Q
 from shaped.shapes import matching
 from shaped.tensor.cpu import Cpu

@@ -1,26 +1,56 @@
-"""Layers that change an image's height and width, and keep its channels."""
+"""Layers that resize a signal or an image, and keep its channels."""
 
-from collections.abc import Sequence
-from typing import Any, cast, overload
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, cast, overload
 
 from shaped.dims import Shape, describe
 from shaped.errors import ShapeError
+from shaped.nn.connections import Ports, spatial
 from shaped.nn.module import Layer
-from shaped.nn.ports import Image, Kept, Ports, image
+from shaped.nn.ports import Image, Kept, Signal
+from shaped.nn.stateful import Stateful
 from shaped.nn.typevars import C, D, F, H, R, W, X, Y
 from shaped.shapes import sliding
 from shaped.shapes.resizing import UpscaleMode
 from shaped.shapes.sliding import Padding, PerAxis
 from shaped.tensor.ops import upscaling
+from shaped.tensor.ops.adaptive import adaptive_avg_pool
 from shaped.tensor.ops.convolving import hashable
 from shaped.tensor.ops.pooling import avg_pool2d, max_pool2d, min_pool2d
 from shaped.tensor.ops.reductions import mean
+from shaped.tensor.ops.signals import pool1d
 from shaped.tensor.ops.views import regrouped
 from shaped.tensor.tensor import Tensor
 from shaped.tensor.value import Value, spec_of
 
 
-class _Resampling(Layer[Image[Kept], Image[Kept]]):
+class _Resampling(Stateful):
+    """Resizes the last `_rank` axes."""
+
+    _rank: ClassVar[int]
+
+    def _resample(self, x: Value) -> Value:
+        raise NotImplementedError
+
+    def _ports(self) -> Ports:
+        return Ports(spatial(Kept, self._rank), spatial(Kept, self._rank))
+
+
+class _OnSignals(_Resampling, Layer[Signal[Kept], Signal[Kept]]):
+    _rank = 1
+
+    @overload
+    def forward(self, x: Tensor[tuple[*R, W], F, D], /) -> Tensor[tuple[*R, W], F, D]: ...
+    @overload
+    def forward(self, x: Tensor[tuple[*R, X], F, D], /) -> Tensor[tuple[*R, int], F, D]: ...
+    def forward(self, x: Any, /) -> Any:
+        """(..., Length) to another length."""
+        return self._resample(x)
+
+
+class _OnImages(_Resampling, Layer[Image[Kept], Image[Kept]]):
+    _rank = 2
+
     @overload
     def forward(self, x: Tensor[tuple[*R, H, W], F, D], /) -> Tensor[tuple[*R, H, W], F, D]: ...
     @overload
@@ -29,76 +59,107 @@ class _Resampling(Layer[Image[Kept], Image[Kept]]):
         """(..., Height, Width) to another height and width."""
         return self._resample(x)
 
-    def _resample(self, x: Value) -> Value:
-        raise NotImplementedError
-
-    def _ports(self) -> Ports:
-        return Ports(image(Kept), image(Kept))
-
 
 class _Pool(_Resampling):
+    _pool2d: ClassVar[Callable[..., Value]]
+
     def __init__(
         self,
         kernel: PerAxis,
-        *,
         stride: PerAxis | None = None,
         padding: Padding = 0,
+        *,
         dilation: PerAxis = 1,
         ceil_mode: bool = False,
     ) -> None:
         settings = kernel, kernel if stride is None else stride, padding, dilation
-        sliding.pool_slides(type(self).__name__, *settings)
+        sliding.slides(type(self).__name__, self._rank, *settings)
         self.kernel, self.stride, self.padding, self.dilation = map(hashable, settings)
         self.ceil_mode = ceil_mode
 
-    @property
-    def _settings(self) -> dict[str, Any]:
-        return {
+    def _resample(self, x: Value, **settings: Any) -> Value:
+        kind = type(self)
+        settings |= {
             "stride": self.stride,
             "padding": self.padding,
             "dilation": self.dilation,
             "ceil_mode": self.ceil_mode,
         }
+        if self._rank == 1:
+            return pool1d(kind.__name__, kind._pool2d, x, self.kernel, **settings)
+        return kind._pool2d(x, self.kernel, **settings)
 
 
-class MaxPool2d(_Pool):
-    """`max_pool2d`: the largest element of each window. `stride` defaults to `kernel`."""
-
-    def _resample(self, x: Value) -> Value:
-        return max_pool2d(x, self.kernel, **self._settings)
-
-
-class MinPool2d(_Pool):
-    """`min_pool2d`: the smallest element of each window. `stride` defaults to `kernel`."""
-
-    def _resample(self, x: Value) -> Value:
-        return min_pool2d(x, self.kernel, **self._settings)
-
-
-class AvgPool2d(_Pool):
-    """`avg_pool2d`: the mean of each window. `stride` defaults to `kernel`."""
+class _AveragePool(_Pool):
+    _pool2d = avg_pool2d
 
     def __init__(
         self,
         kernel: PerAxis,
-        *,
         stride: PerAxis | None = None,
         padding: Padding = 0,
+        *,
         dilation: PerAxis = 1,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> None:
-        super().__init__(
-            kernel, stride=stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode
-        )
+        super().__init__(kernel, stride, padding, dilation=dilation, ceil_mode=ceil_mode)
         self.count_include_pad = count_include_pad
 
+    def _resample(self, x: Value, **settings: Any) -> Value:
+        return super()._resample(x, count_include_pad=self.count_include_pad, **settings)
+
+
+class MaxPool1d(_Pool, _OnSignals):
+    """`MaxPool2d`, along the last axis alone."""
+
+    _pool2d = max_pool2d
+
+
+class MaxPool2d(_Pool, _OnImages):
+    """`max_pool2d`: the largest element of each window. `stride` defaults to `kernel`."""
+
+    _pool2d = max_pool2d
+
+
+class MinPool2d(_Pool, _OnImages):
+    """`min_pool2d`: the smallest element of each window. `stride` defaults to `kernel`."""
+
+    _pool2d = min_pool2d
+
+
+class AvgPool1d(_AveragePool, _OnSignals):
+    """`AvgPool2d`, along the last axis alone."""
+
+
+class AvgPool2d(_AveragePool, _OnImages):
+    """`avg_pool2d`: the mean of each window. `stride` defaults to `kernel`."""
+
+
+class _AdaptivePool(_Resampling):
+    def __init__(self, output_size: PerAxis) -> None:
+        self.output_size = hashable(output_size)
+        self._sizes()
+
+    def _sizes(self) -> tuple[int, ...]:
+        return sliding.per_axis(type(self).__name__, "output_size", self.output_size, self._rank)
+
     def _resample(self, x: Value) -> Value:
-        counted = self.count_include_pad
-        return avg_pool2d(x, self.kernel, count_include_pad=counted, **self._settings)
+        return adaptive_avg_pool(type(self).__name__, x, self._sizes())
 
 
-class Upscale2d(_Resampling):
+class AdaptiveAvgPool1d(_AdaptivePool, _OnSignals):
+    """`AdaptiveAvgPool2d`, along the last axis alone."""
+
+
+class AdaptiveAvgPool2d(_AdaptivePool, _OnImages):
+    """The means of `output_size` windows that cover each axis, whatever its size.
+
+    Where that size is no multiple of `output_size`, neighbouring windows overlap, as in PyTorch.
+    """
+
+
+class Upscale2d(_OnImages):
     """`upscale2d`: images resized to `size` or by `scale_factor`."""
 
     def __init__(
@@ -137,7 +198,7 @@ class _GlobalPool(Layer[Image[Kept], tuple[Kept]]):
         raise NotImplementedError
 
     def _ports(self) -> Ports:
-        return Ports(image(Kept), (Kept,))
+        return Ports(spatial(Kept, 2), (Kept,))
 
 
 class AvgPoolGlobal(_GlobalPool):

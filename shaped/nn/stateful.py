@@ -1,8 +1,9 @@
 """The part of `Module` that concerns its parameters, its buffers and its mode."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Self
+from typing import TYPE_CHECKING, NoReturn, Self, TypeVar, cast
 
 from shaped import dtypes
 from shaped.dtypes import Floating
@@ -15,12 +16,36 @@ from shaped.tensor.ops import conversion
 from shaped.tensor.ops.tracing import detach
 from shaped.tensor.value import Value
 
+Method = TypeVar("Method", bound=Callable[..., object])
+
+
+class _BoundTraining(functools.partial[object]):
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "training is a method that opens a block, and no flag. Test self.is_stochastic instead."
+        )
+
+
+class _NoFlag:
+    """A method with no truth value: PyTorch's `if self.training:` would else always hold."""
+
+    def __init__(self, method: Callable[..., object]) -> None:
+        self._method = method
+
+    def __get__(self, module: object, owner: object = None, /) -> Callable[..., object]:
+        return self._method if module is None else _BoundTraining(self._method, module)
+
+
+def _no_flag(method: Method) -> Method:
+    return cast("Method", _NoFlag(method))
+
 
 class Stateful(Persistent):
     """A tree of variables, which can be trained, frozen, moved and converted."""
 
     __slots__ = ()
 
+    @_no_flag
     def training(self, *, stochastic: bool = True) -> AbstractContextManager[None, None]:
         """A block, in this thread, in which the parameters are traced.
 
@@ -32,7 +57,7 @@ class Stateful(Persistent):
 
     @property
     def is_stochastic(self) -> bool:
-        """Whether this module should now use dropout and batch statistics."""
+        """Whether to use dropout and batch statistics now. It is PyTorch's `self.training`."""
         return id(self) in mode.current.stochastic
 
     def parameters(self) -> dict[str, Parameter]:
@@ -82,6 +107,18 @@ class Stateful(Persistent):
             if value._spec is not variable._spec:
                 variable._rebind(value._data, value._spec)
         return self
+
+    if not TYPE_CHECKING:  # Checkers would take it to mean that any attribute may be set.
+
+        def __setattr__(self, name: str, value: object, /) -> None:
+            is_plain = isinstance(value, Value) and not isinstance(value, Variable)
+            if is_plain and isinstance(old := getattr(self, name, None), Variable):
+                raise TypeError(
+                    f"{type(self).__name__}.{name} is a {type(old).__name__}, and a plain tensor "
+                    f"in its place would be neither trained nor saved. Use {name}.assign(value), "
+                    "or delete the attribute first."
+                )
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return summary.outline(self)

@@ -2,18 +2,18 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 from shaped.dims import as_size
 from shaped.dtypes import bool_
 from shaped.errors import ShapeError
 from shaped.nn.activation_names import build_activation
 from shaped.nn.attention import KVCache, Mask, MultiHeadAttention
+from shaped.nn.connections import Ports
 from shaped.nn.dropout import Dropout
 from shaped.nn.linear import Linear
 from shaped.nn.module import Elementwise, Layer, Module, as_module
 from shaped.nn.norms import LayerNorm, RMSNorm
-from shaped.nn.ports import Ports
 from shaped.nn.stateful import Stateful
 from shaped.nn.typevars import D, F, In, K, Q, R
 from shaped.tensor.tensor import Tensor
@@ -25,14 +25,12 @@ Cache = TypeVar("Cache")
 class _Block(Stateful, Generic[In]):
     """Self-attention and a feed-forward network, each inside a residual connection with a norm."""
 
-    _attends_to_memory = False
-
     def __init__(
         self,
         dim: In,
         /,
         heads: int,
-        feedforward: int = 2048,
+        dim_feedforward: int = 2048,
         dropout: float = 0.1,
         activation: str | Elementwise = "relu",
         layer_norm_eps: float = 1e-5,
@@ -41,21 +39,22 @@ class _Block(Stateful, Generic[In]):
         bias: bool = True,
     ) -> None:
         self.norm_first = norm_first
-        self.self_attn = MultiHeadAttention(dim, heads, dropout, bias=bias)
-        if self._attends_to_memory:
-            self.multihead_attn = MultiHeadAttention(dim, heads, dropout, bias=bias)
-        self.linear1: Linear[In, int] = Linear(dim, feedforward, bias=bias)
+        self._add_attention(lambda: MultiHeadAttention(dim, heads, dropout, bias=bias))
+        self.linear1: Linear[In, int] = Linear(dim, dim_feedforward, bias=bias)
         self.activation: Elementwise = (
             build_activation(activation)
             if isinstance(activation, str)
             else as_module(type(self).__name__, activation)
         )
-        self.linear2: Linear[int, In] = Linear(feedforward, dim, bias=bias)
-        self.norm1 = LayerNorm(dim, layer_norm_eps, bias=bias)
-        self.norm2 = LayerNorm(dim, layer_norm_eps, bias=bias)
-        if self._attends_to_memory:
-            self.norm3 = LayerNorm(dim, layer_norm_eps, bias=bias)
+        self.linear2: Linear[int, In] = Linear(dim_feedforward, dim, bias=bias)
+        self._add_norms(lambda: LayerNorm(dim, layer_norm_eps, bias=bias))
         self.dropout = Dropout(dropout)
+
+    def _add_attention(self, make: Callable[[], MultiHeadAttention[In]]) -> None:
+        self.self_attn = make()
+
+    def _add_norms(self, make: Callable[[], LayerNorm[In]]) -> None:
+        self.norm1, self.norm2 = make(), make()
 
     def _enter(self, norm: LayerNorm[In], x: Any) -> Any:
         """What a branch is given."""
@@ -115,13 +114,21 @@ class DecoderCache(NamedTuple):
     """What a decoder layer keeps of the positions so far, and of the memory."""
 
     own: KVCache
+    """For the self-attention. It grows."""
     memory: KVCache
+    """For the attention to the memory. It is made once."""
 
 
 class TransformerDecoderLayer(_Block[In], Module):
     """Self-attention, attention to an encoder's `memory`, then a feed-forward network."""
 
-    _attends_to_memory = True
+    def _add_attention(self, make: Callable[[], MultiHeadAttention[In]]) -> None:
+        super()._add_attention(make)
+        self.multihead_attn = make()
+
+    def _add_norms(self, make: Callable[[], LayerNorm[In]]) -> None:
+        super()._add_norms(make)
+        self.norm3 = make()
 
     def forward(
         self,
@@ -169,18 +176,20 @@ class TransformerDecoderLayer(_Block[In], Module):
 class _Stack(Stateful, Generic[In, Block]):
     """Copies of a layer, and a last norm."""
 
+    _kind: ClassVar[type]
+
     def __init__(
-        self, layer: Block, num_layers: int, norm: LayerNorm[In] | RMSNorm[In] | None
+        self, layer: Block, /, num_layers: int, norm: LayerNorm[In] | RMSNorm[In] | None = None
     ) -> None:
         name = type(self).__name__
+        if not issubclass(type(layer), self._kind):
+            raise TypeError(f"{name}: stacks a {self._kind.__name__}, not {type(layer).__name__}")
         if not as_size(name, num_layers):
             raise ShapeError(name, "needs at least one layer")
-        self.layers: list[Block] = [
-            copy.deepcopy(as_module(name, layer)) for _ in range(num_layers)
-        ]
+        self.layers: list[Block] = [copy.deepcopy(layer) for _ in range(num_layers)]
         self.norm = norm
         if norm is not None:
-            norm._connect(layer.norm1._ports().gives)
+            as_module(name, norm)._connect(layer.norm1._ports().gives)
 
     def _finish(self, x: Any) -> Any:
         return x if self.norm is None else self.norm.forward(x)
@@ -204,14 +213,7 @@ class _Stack(Stateful, Generic[In, Block]):
 class TransformerEncoder(_Stack[In, TransformerEncoderLayer[In]], Layer[tuple[In], tuple[In]]):
     """`num_layers` copies of a layer, which start alike, as in PyTorch, and then any `norm`."""
 
-    def __init__(
-        self,
-        layer: TransformerEncoderLayer[In],
-        /,
-        num_layers: int,
-        norm: LayerNorm[In] | RMSNorm[In] | None = None,
-    ) -> None:
-        super().__init__(layer, num_layers, norm)
+    _kind = TransformerEncoderLayer
 
     def forward(
         self,
@@ -248,14 +250,7 @@ class TransformerEncoder(_Stack[In, TransformerEncoderLayer[In]], Layer[tuple[In
 class TransformerDecoder(_Stack[In, TransformerDecoderLayer[In]], Module):
     """`num_layers` copies of a layer, which start alike, as in PyTorch, and then any `norm`."""
 
-    def __init__(
-        self,
-        layer: TransformerDecoderLayer[In],
-        /,
-        num_layers: int,
-        norm: LayerNorm[In] | RMSNorm[In] | None = None,
-    ) -> None:
-        super().__init__(layer, num_layers, norm)
+    _kind = TransformerDecoderLayer
 
     def forward(
         self,

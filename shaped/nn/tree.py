@@ -1,14 +1,14 @@
 """Finding what a module holds, through attributes, lists, tuples and dicts."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from shaped.nn.parameter import Variable
 from shaped.tensor.observing import active as observers
 from shaped.tensor.observing import observer
 
-V = TypeVar("V", bound=Variable)
+T = TypeVar("T")
 
 
 class Branch:
@@ -19,19 +19,20 @@ class Branch:
     def _children(self) -> Iterable[tuple[object, object]]:
         """Each attribute, under its part of a path."""
         attributes = getattr(self, "__dict__", {}).items()
-        slots = _slots(type(self))
-        if not slots:
+        names = slots(type(self))
+        if not names:
             return attributes
-        return [*((name, getattr(self, name, None)) for name in slots), *attributes]
+        return [*((name, getattr(self, name, None)) for name in names), *attributes]
 
 
 def _find_slots(kind: type) -> tuple[str, ...]:
     declared = (vars(base).get("__slots__", ()) for base in reversed(kind.__mro__))
-    names = (name for slots in declared for name in ((slots,) if isinstance(slots, str) else slots))
+    names = (name for own in declared for name in ((own,) if isinstance(own, str) else own))
     return tuple(name for name in names if not name.startswith("__"))
 
 
-_slots: Callable[[type], tuple[str, ...]] = functools.lru_cache(maxsize=1024)(_find_slots)
+slots: Callable[[type], tuple[str, ...]] = functools.lru_cache(maxsize=1024)(_find_slots)
+"""The attributes that a class and its bases keep in slots."""
 
 
 class Contents(NamedTuple):
@@ -55,7 +56,8 @@ def _search(
 ) -> None:
     for key, child in children:
         if isinstance(child, Variable):
-            found.variables[f"{prefix}{key}"] = child
+            if found.variables.setdefault(f"{prefix}{key}", child) is not child:
+                raise ValueError(f"two variables have the path {prefix}{key}. Rename a dict's key.")
         elif isinstance(child, HOLDERS) and id(child) not in above:
             path = f"{prefix}{key}"
             above.add(id(child))  # A module may point back at its parent.
@@ -81,10 +83,10 @@ def members(holder: Any, path: str) -> Iterable[tuple[object, object]]:
     return ()
 
 
-def distinct(variables: dict[str, Variable], kind: type[V]) -> dict[str, V]:
-    """The variables of one kind, each under the first of its paths."""
-    first: dict[int, tuple[str, V]] = {}
-    for path, variable in variables.items():
-        if isinstance(variable, kind):
-            first.setdefault(id(variable), (path, variable))
+def distinct(by_path: Mapping[str, object], kind: type[T]) -> dict[str, T]:
+    """The variables or modules of one kind, each under the first of its paths."""
+    first: dict[int, tuple[str, T]] = {}
+    for path, thing in by_path.items():
+        if isinstance(thing, kind):
+            first.setdefault(id(thing), (path, thing))
     return dict(first.values())

@@ -140,6 +140,32 @@ def test_members_take_their_index_as_their_path():
         assert list(each.parameters()) == paths
 
 
+def test_modules_are_listed_once_by_path():
+    class Model(nn.Module):
+        def __init__(self):
+            self.body = linear() >> nn.Residual(nn.ReLU())
+            self.heads = {"a": [self.body[0], nn.Tanh()]}
+
+    model = Model()
+    assert [(path, type(x).__name__) for path, x in model.modules().items()] == [
+        ("", "Model"),
+        ("body", "Chain"),
+        ("body.0", "Linear"),
+        ("body.1", "Residual"),
+        ("body.1.0", "ReLU"),
+        ("heads.a.1", "Tanh"),
+    ]
+
+
+def test_no_parameter_is_lost():
+    chain = nn.ReLU() >> nn.Bias1d(2)
+    chain.gain = nn.Parameter(Cpu().ones((2,)))
+    assert list(chain.parameters()) == ["1.bias", "gain"]
+    chain.heads = {1: nn.Bias1d(2), "1": nn.Bias1d(2)}
+    with pytest.raises(ValueError, match=r"two variables have the path heads\.1\.bias"):
+        chain.parameters()
+
+
 def test_printing_shows_names_and_counts_a_tied_weight_once():
     class Model(nn.Module):
         def __init__(self):

@@ -86,6 +86,37 @@ def test_attention_keeps_names_at_any_rank():
         assert repr(y.shape) == repr(q.shape)
 
 
+def test_keys_of_the_same_size_may_have_another_name():
+    layer, x = nn.MultiHeadAttention(E, 2, kdim=Key(4), vdim=Key(4)), PLAIN.normal((B, S, E))
+    same = nn.MultiHeadAttention(E, 2)
+    same.in_proj_weight, same.out_proj = layer.in_proj_weight, layer.out_proj
+    memory = x.rename(Embed, Key)
+    np.testing.assert_allclose(layer(x, memory, memory), same(x, x, x), atol=1e-6)
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(nn.Dropout1d, (6,)), (nn.Dropout2d, (2, 3))])
+def test_channels_are_dropped_whole(kind, shape):
+    layer, x = kind(0.75), PLAIN.ones((50, 40, *shape))
+    y = layer.forward_mut(x.trace())
+    rows = y.numpy().reshape(2000, 6)
+    assert set(map(tuple, rows)) == {(0,) * 6, (4,) * 6}
+    assert rows.mean() == pytest.approx(1, abs=0.15) and len(set(map(bytes, y.numpy()))) == 50
+    assert y.sum().backward()[x].tolist() == y.tolist() and layer(x) is x
+
+
+def test_an_adaptive_window_does_not_see_its_neighbours_infinity():
+    x = PLAIN.tensor([[1, 3, 5, 7, math.inf]])
+    assert nn.AdaptiveAvgPool1d(3)(x).tolist() == [[2, 5, math.inf]]
+    assert nn.AdaptiveAvgPool1d(3)(x.flip(1)).tolist() == [[math.inf, 5, 2]]
+
+
+def test_adaptive_windows_at_every_small_size():
+    for old, new in itertools.product(range(1, 13), repeat=2):
+        x = np.arange(old) ** 2.0
+        means = [x[i * old // new : math.ceil((i + 1) * old / new)].mean() for i in range(new)]
+        np.testing.assert_allclose(nn.AdaptiveAvgPool1d(new)(PLAIN.tensor(x)), means)
+
+
 def test_a_query_that_sees_no_key_gives_zeros_and_no_nan():
     layer, x = nn.MultiHeadAttention(E, 2), PLAIN.normal((B, S, E))
     y = layer.forward_mut(x, x, x, key_padding_mask=x.sum(Embed) < math.inf)
@@ -137,7 +168,25 @@ X = PLAIN.zeros((B, S, E))
         ),
         (lambda: nn.LayerNorm(E)(X.astype(f64)), DtypeError, "LayerNorm: dtypes differ"),
         (lambda: nn.LayerNorm(E, -1), ValueError, "eps cannot be -1"),
-        (lambda: nn.LayerNorm((3, 4)), ShapeError, "a size must be an int"),
+        (lambda: nn.LayerNorm(()), ShapeError, "a size must be an int"),
+        (lambda: nn.LayerNorm((Key(3), E))(X), ShapeError, "must be (Key=3, Embed=4)"),
+        (lambda: nn.LayerNorm((S, E))(X[0, 0]), ShapeError, "the last axes of (Embed=4,)"),
+        (lambda: nn.Dropout2d()(X), ShapeError, "takes (Batch, Channels, Height, Width)"),
+        (lambda: nn.MaxPool1d(5)(X), ShapeError, "MaxPool1d: a window of 5 does not fit Embed=4"),
+        (lambda: nn.ConvTranspose1d(E, 1, 2)(X), ShapeError, "(Batch=2, Seq=3, Embed=4) has Seq"),
+        (lambda: nn.AdaptiveAvgPool2d(0), ValueError, "output_size must be at least 1"),
+        (lambda: nn.AdaptiveAvgPool1d(1)(X[..., :0]), ShapeError, "something to average"),
+        (lambda: nn.Flatten(1)(X), ShapeError, "a size or a name, not an axis"),
+        (lambda: nn.MultiHeadAttention(E, 1, kdim=Key(4))(X, X, X), ShapeError, "Key=4), not"),
+        (lambda: nn.MultiHeadAttention(E, 1).extend(X, X), TypeError, "past is a KVCache"),
+        (lambda: nn.TransformerEncoder(nn.ReLU(), 2), TypeError, "a TransformerEncoderLayer, not"),
+        (lambda: bool(nn.ReLU().training), TypeError, "Test self.is_stochastic"),
+        (lambda: setattr(nn.Linear(1, 1), "weight", X), TypeError, "Use weight.assign(value)"),
+        (lambda: setattr(nn.BatchNorm1d(1), "running_var", X), TypeError, "is a Buffer"),
+        (lambda: nn.Chain(nn.ReLU())[:1], TypeError, "takes no slice"),
+        (lambda: nn.Chain([nn.ReLU()]), TypeError, "Unpack it with *"),
+        (lambda: nn.Sequential, AttributeError, "Chain modules with >>"),
+        (lambda: nn.ReLU().eval(), AttributeError, "with model.training()"),
         (lambda: nn.GroupNorm(3, E), ShapeError, "do not split into 3 groups"),
         (lambda: nn.BatchNorm2d(S)(X), ShapeError, "takes (Batch, Channels, Height, Width)"),
         (lambda: nn.BatchNorm1d(E)(X), ShapeError, "axis 1 of"),

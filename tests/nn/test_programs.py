@@ -1,4 +1,4 @@
-"""Six whole programs, which must check and run, and the types of modules."""
+"""Whole programs, which must check and run, and the types of modules."""
 
 import ast
 import math
@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from shaped import Cpu
 
 STATIC = Path(__file__).parent / "static"
 
@@ -22,7 +24,7 @@ def test_mypy_agrees():
     run = subprocess.run(
         command, cwd=STATIC.parents[2], capture_output=True, text=True, check=False
     )
-    assert "Success: no issues found in 8 source files" in run.stdout, run.stdout + run.stderr
+    assert "Success: no issues found in 9 source files" in run.stdout, run.stdout + run.stderr
 
 
 @pytest.mark.parametrize(
@@ -36,6 +38,11 @@ def test_mypy_agrees():
 )
 def test_a_program_ends_with_its_shape(name, shape, capsys):
     assert printed(name, capsys).endswith(shape)
+
+
+def test_the_u_net_learns():
+    before, after = runpy.run_path(str(STATIC / "unet.py"))["main"](Cpu(native=False))
+    assert before < 0.5 and after > 0.8
 
 
 def test_the_untrained_losses_are_what_chance_gives(capsys):

@@ -102,6 +102,24 @@ def images(
     (conv_bc >> relu)(x)  # type: ignore
 
 
+def signals(wave: Float[N, A, T], x: Float[N, A, H, W]) -> None:
+    body = nn.MaxPool1d(2) >> nn.ConvTranspose1d(a, b, 2, 2) >> nn.Dropout1d() >> nn.AvgPool1d(2)
+    assert_type(body(wave), Float[N, B, T])
+    assert_type((nn.MaxPool1d(2) >> nn.Dropout1d())(wave), Float[N, A, T])
+    assert_type((nn.AdaptiveAvgPool1d(1) >> nn.Flatten(a))(wave), Float[N, A])
+    assert_type((conv >> nn.Dropout2d() >> nn.AdaptiveAvgPool2d(2))(x), Float[N, B, H, W])
+    assert_type(nn.LayerNorm((H(2), W(2)))(x), Float[N, A, H, W])
+    assert_type(nn.LayerNorm((H(2), W(2))).weight, nn.Parameter[tuple[H, W]] | None)
+    assert_type(nn.LayerNorm(a), nn.LayerNorm[A])
+    layers: list[nn.Module] = [ab, relu, bc]
+    listed: nn.Chain[tuple[A], tuple[C]] = nn.Chain(*layers)
+    assert_type(listed(wave.mT), Float[N, T, C])
+    body >> nn.Conv1d(a, b, 1)  # type: ignore
+    conv >> nn.MaxPool1d(2)  # type: ignore
+    conv >> nn.Dropout1d()  # type: ignore
+    nn.Dropout2d()(wave)  # type: ignore
+
+
 def plain(x: Float[N, A], xs: Float[N, T, A], y: Float[N, B], image: Float[N, A, H, W]) -> None:
     assert_type((ab >> Plain() >> relu >> nn.Linear(c, a))(x), Loose[N, A])
     assert_type((relu >> Plain())(y), Loose[N, C])
@@ -160,6 +178,11 @@ def sequences(
     assert_type(decoder.extend(q, k), tuple[Float[N, T, A], list[nn.DecoderCache]])
     assert_type(nn.GRU(a, b)(q), tuple[Float[N, T, B], Float[int, N, B]])
     assert_type(nn.LSTM(a, b, bidirectional=True)(q)[0], Float[N, T, Sum[B, B]])
+    assert_type(attend, nn.MultiHeadAttention[A])
+    assert_type(nn.MultiHeadAttention(a, 2, kdim=b, vdim=c)(q, ab(k), ac(k)), Float[N, T, A])
+    assert_type(nn.MultiHeadAttention(a, 2, kdim=b)(q, ab(k), k), Float[N, T, A])
+    nn.MultiHeadAttention(a, 2, kdim=b, vdim=b)(q, k, k)  # type: ignore
+    attend(q, ab(k), ab(k))  # type: ignore
     attend(q, k, q)  # type: ignore
     attend(ab(q), k, k)  # type: ignore
     attend(q, k, k, mask=mask.mT)  # type: ignore

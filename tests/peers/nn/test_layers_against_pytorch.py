@@ -117,6 +117,29 @@ def test_layer_norm_and_rms_norm(seed):
     compare(*twins(nn.LayerNorm(dim, eps, **options), torch.nn.LayerNorm(dim, eps, **options)), x)
     options = {"elementwise_affine": affine, "eps": draw.choice([None, eps])}
     compare(*twins(nn.RMSNorm(dim, **options), torch.nn.RMSNorm(dim, **options)), x)
+    x, options = normal(*draw.sizes(3, 4)), {"elementwise_affine": affine, "bias": bias}
+    pair = (kind.LayerNorm(tuple(x.shape[seed % 3 :]), **options) for kind in (nn, torch.nn))
+    compare(*twins(*pair), x)
+
+
+@pytest.mark.parametrize(("rank", "seed"), [(1, 0), (1, 1), (1, 2), (1, 3), (2, 4), (2, 5)])
+def test_layers_that_slide(rank, seed):
+    """PyTorch's order of positional arguments is held too."""
+    draw = Draw(seed)
+    kernel, stride, groups, dilation = draw.size(2, 4), *(draw.size(1, n) for n in (3, 2, 2))
+    window, ceil = (kernel, stride, draw.size(0, kernel // 2)), {"ceil_mode": draw.flag()}
+    channels = groups * draw.size(1, 2), groups * draw.size(1, 2)
+    filters = {"groups": groups, "dilation": dilation, "bias": draw.flag()}
+    x = normal(2, channels[0], *(draw.size(7, 12) for _ in range(rank)))
+    for name, args, options in [
+        ("Conv", (*channels, *window), filters),
+        ("ConvTranspose", (*channels, *window, draw.randrange(stride)), filters),
+        ("MaxPool", window, ceil | {"dilation": dilation}),
+        ("AvgPool", window, ceil | {"count_include_pad": draw.flag()}),
+        ("AdaptiveAvgPool", ([draw.choice([1, 2, 3, 5, 13]) for _ in range(rank)],), {}),
+    ]:
+        pair = (getattr(kind, f"{name}{rank}d")(*args, **options) for kind in (nn, torch.nn))
+        compare(*twins(*pair), x)
 
 
 @seeds
@@ -184,6 +207,19 @@ def test_multi_head_attention(seed):
         *(q, k, v, mask if seed % 4 else None, pad),
         modules=modules,
     )
+
+
+@pytest.mark.parametrize(("kdim", "vdim"), [(3, 5), (3, 3), (3, None), (None, 5), (4, 4)])
+def test_attention_to_other_features(kdim, vdim):
+    torch.manual_seed(0)
+    options = {"kdim": kdim, "vdim": vdim, "bias": kdim is not None}
+    modules = mine, theirs = twins(
+        nn.MultiHeadAttention(4, 2, **options),
+        torch.nn.MultiheadAttention(4, 2, batch_first=True, **options),
+    )
+    q, k = normal(2, 3, 4), normal(2, 5, kdim or 4)
+    v = k if kdim == vdim else normal(2, 5, vdim or 4)
+    compare(mine, lambda *x: theirs(*x)[0], q, k, v, modules=modules)
 
 
 def stacks(draw, side):
