@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NoReturn, Self, TypeVar, cast
 from shaped import dtypes
 from shaped.dtypes import Floating
 from shaped.nn import mode, summary, tree
-from shaped.nn.parameter import Buffer, Parameter, Variable
+from shaped.nn.parameter import Buffer, Parameter, Variable, rebind
 from shaped.nn.persistent import Persistent
 from shaped.result import Result, attempt
 from shaped.tensor.device import Device
@@ -103,9 +103,8 @@ class Stateful(Persistent):
     def _convert(self, change: Callable[[Value], Value]) -> Self:
         variables = tree.distinct(tree.contents(self).variables, Variable).values()
         changed = [change(detach(variable)) for variable in variables]
-        for variable, value in zip(variables, changed, strict=True):
-            if value._spec is not variable._spec:
-                variable._rebind(value._data, value._spec)
+        pairs = zip(variables, changed, strict=True)
+        rebind([(old, new._data, new._spec) for old, new in pairs if new._spec is not old._spec])
         return self
 
     if not TYPE_CHECKING:  # Checkers would take it to mean that any attribute may be set.

@@ -18,8 +18,8 @@ class Branch:
 
     def _children(self) -> Iterable[tuple[object, object]]:
         """Each attribute, under its part of a path."""
-        attributes = getattr(self, "__dict__", {}).items()
-        names = slots(type(self))
+        attributes = getattr(self, "__dict__", {}).copy().items()  # Another thread may add one.
+        names = slot_names(type(self))
         if not names:
             return attributes
         return [*((name, getattr(self, name, None)) for name in names), *attributes]
@@ -31,7 +31,7 @@ def _find_slots(kind: type) -> tuple[str, ...]:
     return tuple(name for name in names if not name.startswith("__"))
 
 
-slots: Callable[[type], tuple[str, ...]] = functools.lru_cache(maxsize=1024)(_find_slots)
+slot_names: Callable[[type], tuple[str, ...]] = functools.lru_cache(maxsize=1024)(_find_slots)
 """The attributes that a class and its bases keep in slots."""
 
 

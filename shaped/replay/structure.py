@@ -58,7 +58,7 @@ class Structure:
             attributes = getattr(root, "__dict__", {})
             self._watch_items(attributes, dict(attributes))  # Another thread may add to it.
         if isinstance(root, tree.Branch):
-            names = (name for name in tree.slots(type(root)) if hasattr(root, name))
+            names = (name for name in tree.slot_names(type(root)) if hasattr(root, name))
             self._watch_items(_Attributes(root), {name: getattr(root, name) for name in names})
 
     def watch_names(self, function: Callable[..., object]) -> None:
