@@ -17,6 +17,7 @@ from typing import (
     Self,
     SupportsIndex,
     TypeAlias,
+    TypeGuard,
     TypeVar,
     final,
     get_origin,
@@ -102,14 +103,26 @@ class Prod(Compound, Generic[A, B]):
     """The dim that merging an `A` and a `B` gives."""
 
 
+def is_index(value: object) -> TypeGuard[SupportsIndex]:
+    """Whether `value` is one of Python's or NumPy's integers. A bool is taken for a mistake."""
+    kind = type(value)  # `isinstance` with a protocol is far slower.
+    if kind is int:
+        return True
+    if kind is bool or not hasattr(kind, "__index__") or getattr(value, "ndim", 0) != 0:
+        return False
+    return getattr(getattr(value, "dtype", None), "kind", "i") in "iu"
+
+
 def as_size(op: str, size: Any) -> int:
     """`size` as a dim: an int that is not negative, with its name if it has one."""
     if isinstance(size, Dim):
         return size
-    if isinstance(size, bool) or not hasattr(type(size), "__index__"):
+    if not is_index(size):
         hint = f" Give it a size: {size.__name__}(8)." if isinstance(size, type) else ""
         raise ShapeError(op, f"a size must be an int, not {size!r}.{hint}")
-    number: int = operator.index(size)
+    number = operator.index(size)
+    if number.bit_length() > 63:
+        raise ShapeError(op, f"a size of {number.bit_length()} bits is over the limit of 2**59")
     if number < 0:
         raise ShapeError(op, f"a size cannot be negative: {number}")
     return number

@@ -115,7 +115,8 @@ INTEGERS: tuple[Dtype, ...] = (i8, i16, i32, i64, u8)
 ALL: tuple[Dtype, ...] = (*FLOATS, *INTEGERS, bool_)
 
 _NAMES = " ".join(dtype.__name__ for dtype in ALL)
-_BY_NUMPY_NAME = {np.dtype(d.type).name: d for d in ALL if d is not bf16} | {"bfloat16": bf16}
+_BY_NUMPY = {np.dtype(d.type): d for d in ALL if d is not bf16}
+_BY_NUMPY_NAME = {theirs.name: ours for theirs, ours in _BY_NUMPY.items()} | {"bfloat16": bf16}
 _FAMILY_WORDS = {
     Number: "a number",
     Floating: "a floating-point",
@@ -137,6 +138,8 @@ def integer_range(dtype: Dtype) -> range:
 
 def from_numpy(op: str, dtype: np.dtype[Any]) -> Dtype:
     """Our type for a NumPy dtype, in either byte order."""
+    if (known := _BY_NUMPY.get(dtype)) is not None:  # A dtype is slow to give its name.
+        return known
     if dtype.name not in _BY_NUMPY_NAME:
         raise DtypeError(f"{op}: no dtype matches NumPy's {dtype}. Pass one of: {_NAMES}.")
     return _BY_NUMPY_NAME[dtype.name]
@@ -147,6 +150,8 @@ def validate(op: str, dtype: object) -> Dtype:
     for known in ALL:
         if dtype is known:
             return known
+    if isinstance(dtype, type) and issubclass(dtype, DType):
+        raise DtypeError(f"{op}: {dtype.__name__} is a family of dtypes. Pass one of: {_NAMES}.")
     raise DtypeError(f"{op}: {dtype!r} is not a dtype. Pass one of shaped's: {_NAMES}.")
 
 

@@ -11,7 +11,7 @@ from shaped.nn.weights.fitting import Problems
 def record(batches: Batches[Any]) -> BatchesRecord:
     """How the data is cut up, and how far its epoch has come."""
     examples, batch_size, count, shuffle = batches._plan
-    seed, taken = batches._resumed or batches._position or (None, 0)
+    seed, taken = batches._position or (None, 0)
     return BatchesRecord(examples, batch_size, count, bool(shuffle), seed, taken)
 
 
@@ -31,4 +31,5 @@ def _describe(x: BatchesRecord) -> str:
 
 def commit(batches: Batches[Any], saved: BatchesRecord) -> None:
     """Make the next iteration finish the saved epoch."""
+    batches._under_way.clear()
     batches._resumed = None if saved.seed is None else Position(saved.seed, saved.taken)

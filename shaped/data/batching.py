@@ -66,16 +66,21 @@ class Batches(Generic[T_co]):
         ):
             given = " and ".join(map(describe, shapes)) or "nothing"
             raise ShapeError("batches", f"needs tensors with one first axis, not {given}", *shapes)
-        self._size = dims.as_size("batches", size)
+        self._size = size = dims.as_size("batches", size)
         if not size:
             raise ShapeError("batches", "batch_size cannot be 0")
         self._tensors, self._shuffle, self._examples = tensors, shuffle, int(shapes[0][0])
         self._starts = range(0, self._examples - (size - 1 if drop_last else 0), size)
         self._peers = shard
-        self._position: Position | None = None
-        """How far the epoch under way has come. A checkpoint saves it."""
+        self._under_way: dict[object, Position] = {}
+        """How far each unfinished iteration has come. The one that moved last is last."""
         self._resumed: Position | None = None
         """Where the next iteration starts. A checkpoint restores it."""
+
+    @property
+    def _position(self) -> Position | None:
+        """What a checkpoint saves. A pass to evaluate, within an epoch, leaves this as it was."""
+        return self._resumed or next(reversed(self._under_way.values()), None)
 
     @property
     def _plan(self) -> tuple[int, int, int, int]:
@@ -91,16 +96,18 @@ class Batches(Generic[T_co]):
         if peers is not None:
             seed, outer = peers._common_seed(seed, (*self._plan, taken)), peers._rows
         order = _permutation(seed, self._examples) if self._shuffle else None
+        iteration = object()
         try:
             for number, start in enumerate(self._starts[taken:], taken + 1):
                 rows = range(start, min(start + self._size, self._examples))
                 if peers is not None:
                     first, last = (-(-len(rows) * (peers.rank + i) // peers.size) for i in (0, 1))
                     rows, peers._rows = rows[first:last], last - first
-                self._position = Position(seed, number)
+                self._under_way.pop(iteration, None)
+                self._under_way[iteration] = Position(seed, number)
                 yield self._batch(rows, order)  # type: ignore[misc]
         finally:
-            self._position = None
+            self._under_way.pop(iteration, None)
             if peers is not None:
                 peers._rows = outer
 

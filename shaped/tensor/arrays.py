@@ -1,5 +1,6 @@
 """Tensors from Python and NumPy data, and back."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,16 @@ from numpy.typing import NDArray
 from shaped import dtypes
 from shaped.backends.host import HostBackend, view
 from shaped.dims import Shape, describe
-from shaped.dtypes import Dtype, Floating, Integer, f32, i64
+from shaped.dtypes import Dtype, Floating, Integer, bool_
 from shaped.errors import DtypeError, OutOfMemory, ShapeError
-from shaped.shapes.axes import MAX_RANK, check_limits
-from shaped.tensor import dlpack
+from shaped.shapes.axes import check_limits
+from shaped.tensor import filling, sources
 from shaped.tensor.observing import observer
 from shaped.tensor.spec import Place, Spec
 from shaped.tensor.value import Value, new, spec_of
+
+_PIECE = 1 << 16
+"""How many elements are checked and converted at a time."""
 
 
 def tensor(device: Place, /, data: object, dtype: Dtype | None = None) -> Value:
@@ -26,14 +30,16 @@ def tensor(device: Place, /, data: object, dtype: Dtype | None = None) -> Value:
     if dtype is not None:
         dtypes.validate("tensor", dtype)
     try:
-        array = _as_array(data)
-        check_limits("tensor", array.shape)
-        if _is_python(data) and not (dtype and issubclass(dtype, Floating)):
-            array = _with_exact_ints(data, array, dtype)
-        dtype = dtype or _default_dtype(data, array)
-        return upload(device, _converted(array, dtype), dtype, array.shape)
+        source = sources.read(data)
+        check_limits("tensor", source.shape)
+        dtype = dtype or source.default_dtype()
+        match source.parts:
+            case [((), array)] if array.dtype == dtype.type and dtype is not bool_:
+                return upload(device, array, dtype, source.shape)
+        spec = Spec(source.shape, dtype, device)
+        return new(filling.filled(spec, functools.partial(_convert, source, dtype)), spec)
     except MemoryError as error:
-        raise OutOfMemory(f"tensor: {error}") from None
+        raise OutOfMemory(f"tensor: the host has too little memory. {error}".strip()) from None
 
 
 def upload(device: Place, array: NDArray[Any], dtype: Dtype, shape: Shape) -> Value:
@@ -44,96 +50,44 @@ def upload(device: Place, array: NDArray[Any], dtype: Dtype, shape: Shape) -> Va
     return new(data, spec)
 
 
-def _as_array(data: Any) -> NDArray[Any]:
-    if isinstance(data, Value):
-        return numpy(data)
-    if hasattr(data, "mask") and isinstance(data, np.ma.MaskedArray):
-        raise DtypeError("tensor: a masked array would lose its mask. Call filled(value) first.")
-    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
-        return dlpack.to_array(data)
-    try:
-        array = np.asarray(data)
-    except ValueError:
-        raise ShapeError("tensor", _raggedness(data, "data")) from None
-    if array.dtype.kind in "cOSUMmT" or (
-        array.dtype.kind == "V" and array.dtype.name != "bfloat16"
-    ):
-        raise DtypeError(f"tensor: takes real numbers and bools, not {_culprit(array)}")
-    return array
+def _convert(source: sources.Source, dtype: Dtype, whole: NDArray[Any]) -> None:
+    with np.errstate(all="ignore"):
+        for index, array in source.parts:
+            targets = filling.pieces(whole[(*index, ...)], _PIECE)
+            for target, values in zip(targets, filling.pieces(array, _PIECE), strict=True):
+                target[...] = _admitted(values, dtype)
 
 
-def _culprit(array: NDArray[Any]) -> str:
-    if array.dtype != object:
-        return "text" if array.dtype.kind in "SUT" else str(array.dtype)
-    for item in array.flat:
-        if not isinstance(item, int | float):
-            return type(item).__name__
-        if isinstance(item, int) and item not in dtypes.integer_range(i64):
-            return "an int of more than 64 bits"
-    return "an object array. Convert it with astype first."
-
-
-def _raggedness(data: Any, path: str, depth: int = 0) -> str:
-    """Say where nested lists first disagree in shape."""
-    if depth > MAX_RANK:
-        return f"the lists are nested deeper than the rank limit of {MAX_RANK}"
-    shapes = []
-    for i, item in enumerate(data):
-        try:
-            shapes.append(np.shape(item))
-        except ValueError:
-            return _raggedness(item, f"{path}[{i}]", depth + 1)
-        if shapes[i] != shapes[0]:
-            first, other = describe(shapes[0]), describe(shapes[i])
-            return f"the data is ragged: {path}[0] has shape {first}, and {path}[{i}] has {other}"
-    return _raggedness(data, path, MAX_RANK + 1)
-
-
-def _is_python(data: object) -> bool:
-    """Whether `data` holds Python's own numbers, going by the first."""
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return isinstance(data, int | float | list | tuple) and not isinstance(data, np.generic)
-
-
-def _with_exact_ints(data: object, array: NDArray[Any], dtype: Dtype | None) -> NDArray[Any]:
-    """`array`, unless NumPy has turned large ints into floats to find one type for them all."""
-    if array.dtype not in (np.float64, np.uint64) or not (np.abs(array) >= 2.0**53).any():
-        return array
-    exact = np.array(data, object)
-    wants_ints = dtype is not None and issubclass(dtype, Integer) and np.isfinite(array).all()
-    if not wants_ints and not all(isinstance(item, int) for item in exact.flat):
-        return array
-    for item in exact.flat:
-        if int(item) not in dtypes.integer_range(i64):
-            raise DtypeError(f"tensor: {item} is not a value of {(dtype or i64).__name__}")
-    return exact.astype(np.int64)
-
-
-def _default_dtype(data: object, array: NDArray[Any]) -> Dtype:
-    if _is_python(data) and array.dtype == np.float64:
-        return f32
-    return dtypes.from_numpy("tensor", array.dtype)
-
-
-def _converted(array: NDArray[Any], dtype: Dtype) -> NDArray[Any]:
-    """`array` as `dtype`. Floats may round, but an integer type must hold each whole part."""
-    if issubclass(dtype, Integer) and array.size and not np.can_cast(array.dtype, dtype.type):
+def _admitted(values: NDArray[Any], dtype: Dtype) -> NDArray[Any]:
+    """`values`, ready to be cast. A float may round, but an integer type must hold each exactly."""
+    if dtype is bool_:  # Kernels count on a bool being 0 or 1.
+        return np.asarray((values.view(np.uint8) if values.dtype == bool else values) != 0)
+    if values.dtype.kind == "V":  # ml_dtypes has no casts between some of its own types.
+        values = values.astype(np.float32)
+    if issubclass(dtype, Integer) and not np.can_cast(values.dtype, dtype.type):
         span = dtypes.integer_range(dtype)
-        for extreme in (array.min().item(), array.max().item()):
-            if not span.start - 1 < extreme < span.stop:
-                raise DtypeError(f"tensor: {extreme} is not a value of {dtype.__name__}")
-    with np.errstate(over="ignore", invalid="ignore"):
-        return array.astype(dtype.type, copy=False)
+        inside = (values >= span.start) & (values < span.stop)
+        if not np.all(inside):
+            raise _not_a_value(values[np.logical_not(inside)][0], dtype)
+        if values.dtype.kind in "fO" and np.any(cut := values.astype(dtype.type) != values):
+            raise _not_a_value(values[cut][0], dtype, " Round it first.")
+    elif values.dtype == object:
+        try:
+            return values.astype(np.float64)
+        except OverflowError:
+            raise _not_a_value(max(values.flat, key=abs), dtype) from None
+    return values
+
+
+def _not_a_value(number: Any, dtype: Dtype, fix: str = "") -> DtypeError:
+    huge = isinstance(number, int) and number.bit_length() > 64  # `str` may refuse one.
+    shown = "an int of more than 64 bits" if huge else str(number)
+    return DtypeError(f"tensor: {shown} is not a value of {dtype.__name__}.{fix}")
 
 
 def numpy(x: Value, /, *, copy: bool = True) -> NDArray[Any]:
     """The elements as a new array. With `copy=False`, a read-only view of a CPU tensor's memory."""
-    if copy:
-        return _download("numpy", x)
-    array = shared(x)
-    array.flags.writeable = False
-    return array
+    return _download("numpy", x) if copy else shared(x)
 
 
 def _download(op: str, x: Value) -> NDArray[Any]:
@@ -146,13 +100,15 @@ def _download(op: str, x: Value) -> NDArray[Any]:
 
 
 def shared(x: Value) -> NDArray[Any]:
-    """An array over the tensor's own memory, which the library then never reuses or overwrites."""
+    """A read-only array over the tensor's own memory, which is then never reused or overwritten."""
     device = spec_of("numpy", x).device
     observer().left_device("numpy")
     if not isinstance(device.backend, HostBackend):
         raise ValueError(f"a tensor on {device!r} cannot become an array without a copy")
     x._data.disown()
-    return view(x._data, x._spec.layout)
+    array = view(x._data, x._spec.layout)
+    array.flags.writeable = False
+    return array
 
 
 def as_arrays(value: Any) -> Any:

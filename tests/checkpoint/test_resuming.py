@@ -137,3 +137,13 @@ def test_extra(tmp_path):
     }
     checkpoint.save(tmp_path / "run", Probe(), extra=extra)
     assert checkpoint.restore(tmp_path / "run", Probe()) == extra | {"losses": [0.5, 0.1]}
+
+
+def test_a_pass_within_an_epoch_does_not_lose_the_place(tmp_path):
+    batches = data.batches(Cpu().arange(6), batch_size=2)
+    forgotten, epoch = iter(batches), iter(batches)
+    next(forgotten), next(epoch), next(epoch)
+    assert len(list(batches)) == 3
+    checkpoint.save(tmp_path / "run", Probe(), batches)
+    checkpoint.restore(tmp_path / "run", Probe(), batches)
+    assert [x.tolist() for (x,) in batches] == [[4, 5]]

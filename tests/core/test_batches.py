@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import shaped
@@ -70,3 +71,8 @@ def test_mistakes(data):
             batches(x, batch_size=size)
     with pytest.raises(TypeError, match=r"device\.tensor"):
         batches(x.numpy(), batch_size=2)
+
+
+def test_a_small_numpy_int_is_a_batch_size():
+    loader = batches(Cpu().arange(300), batch_size=np.uint8(140), drop_last=True)
+    assert [x.tolist() for (x,) in loader] == [list(range(140)), list(range(140, 280))]

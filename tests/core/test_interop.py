@@ -1,7 +1,11 @@
 import array
 import collections
 import copy
+import ctypes
+import functools
 import pickle
+import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,11 +15,13 @@ from shaped import (
     Cpu,
     Dim,
     DtypeError,
+    OutOfMemory,
     ShapeError,
     Tensor,
     bf16,
     bool_,
     dtypes,
+    f16,
     f32,
     f64,
     i32,
@@ -79,6 +85,14 @@ def test_arrays_as_users_have_them(name):
         (np.zeros(2), f64),
         (np.float64(1), f64),
         ([np.zeros(2)], f64),
+        ([1.0, np.float64(1)], f64),
+        ([np.float16(1), 1.0], f16),
+        ([np.int32(1), 1, True], i32),
+        ([np.int32(1), 1.5], f32),
+        ([np.True_, 2], i64),
+        ([np.zeros(2, np.int32), np.zeros(2, np.int64)], i64),
+        (collections.deque([1.5]), f32),
+        ([Cpu().ones((), bf16), 1], bf16),
         (np.zeros(2, np.uint8), u8),
     ],
 )
@@ -88,6 +102,63 @@ def test_default_dtypes(data, dtype):
 
 def test_a_large_int_is_not_rounded_by_a_float_beside_it():
     assert Cpu().tensor([2**62 + 1, 1.0], i64).tolist() == [2**62 + 1, 1]
+    assert Cpu().tensor([np.int64([2**62 + 1]), np.ones(1)], i64).tolist() == [[2**62 + 1], [1]]
+
+
+@pytest.mark.parametrize("dtype", [f64, f32, i32, bool_])
+@pytest.mark.parametrize("wrap", [np.asarray, np.transpose, list])
+def test_a_mapped_file_is_copied_only_once(tmp_path, wrap, dtype):
+    np.save(tmp_path / "big.npy", (np.arange(1 << 21) % 5).astype(">f8").reshape(4, -1))
+    data = wrap(np.load(tmp_path / "big.npy", mmap_mode="r"))
+    device = Cpu(memory_limit=1 << 30)
+    tracemalloc.start()
+    try:
+        x = device.tensor(data, dtype)
+        assert tracemalloc.get_traced_memory()[1] < x.size * dtype.itemsize + (1 << 20)
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(x.numpy(), np.array(data, dtype.type))
+
+
+def repeated(size, rank, leaf=1.0):
+    return functools.reduce(lambda row, _: [row] * size, range(rank), leaf)
+
+
+def looped():
+    items = [1.0]
+    items += [items, items]
+    return items
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "wording"),
+    [
+        (lambda d: d.tensor(looped()), ShapeError, "nested deeper than the rank limit of 6"),
+        (lambda d: d.tensor(repeated(1, 500)), ShapeError, "nested deeper"),
+        (lambda d: d.tensor(repeated(1, 4, GRID[None])), ShapeError, "rank 7 is over"),
+        (lambda d: d.tensor(repeated(1000, 6)), ShapeError, "more than 2**59 elements"),
+        (lambda d: d.tensor(repeated(2000, 5)), OutOfMemory, "the host has too little"),
+        (lambda d: d.tensor(repeated(2000, 5, [])), OutOfMemory, "the host has too little"),
+        (lambda d: d.tensor(range(2**70)), ShapeError, "more than 2**59 elements"),
+        (lambda d: d.tensor(np.broadcast_to(1.0, (2**28,) * 2), u8), OutOfMemory, "allocate"),
+        (lambda d: d.zeros((2**40, 2**40, 0)), ShapeError, "zeros: (1099511627776, "),
+        (lambda d: d.normal((2**62,) * 10_000), ShapeError, "rank 10000 is over"),
+        (lambda d: d.arange(10**5000), ShapeError, "over the limit of 2**59"),
+        (lambda d: d.zeros(2, 3), ShapeError, "a shape is a tuple"),
+        (lambda d: d.zeros((np.array([2]),)), ShapeError, "a size must be an int"),
+        (lambda d: d.zeros((np.array(2.0),)), ShapeError, "a size must be an int"),
+    ],
+)
+def test_what_is_beyond_the_limits_is_refused_at_once(make, error, wording):
+    with pytest.raises(error, match=re.escape(wording)):
+        make(Cpu())
+
+
+def test_small_numpy_scalars_do_not_wrap_around():
+    assert Cpu().zeros((np.uint8(200), np.int8(100))).size == 20_000
+    assert Cpu().arange(np.uint8(200), u8).tolist() == list(range(200))
+    wide = Cpu().uniform((99,), low=np.float16(-60_000), high=np.float16(60_000)).numpy()
+    assert -60_000 <= wide.min() < -30_000 and 30_000 < wide.max() < 60_000
 
 
 @pytest.mark.parametrize(
@@ -108,6 +179,15 @@ def test_a_large_int_is_not_rounded_by_a_float_beside_it():
         ([np.nan, 1e20], i32, DtypeError, "nan is not a value of i32"),
         (np.zeros(1, np.uint16), None, DtypeError, "no dtype matches NumPy's uint16"),
         (np.ma.masked_array([1]), None, DtypeError, "would lose its mask"),
+        ([[1], np.ma.masked_array([1])], None, DtypeError, "data[1] is a masked array"),
+        (np.array([1, 0.5]), u8, DtypeError, "0.5 is not a value of u8. Round it first."),
+        ([10**5000], f64, DtypeError, "more than 64 bits is not a value of f64"),
+        (collections.UserDict({0: 1.5}), None, DtypeError, "not UserDict"),
+        (iter([1]), None, DtypeError, "Make a list of it first"),
+        (np.zeros(1, "f4,i4"), f32, DtypeError, "one of their fields: f0, f1"),
+        (np.array([1], object), f32, DtypeError, "not an object array"),
+        ([np.timedelta64(1, "s")], i64, DtypeError, "not timedelta64[s], in data[0]"),
+        ([1], shaped.Floating, DtypeError, "Floating is a family"),
         ([1], np.float32, DtypeError, "is not a dtype"),
     ],
 )
@@ -174,8 +254,53 @@ def test_shared_memory_never_returns_to_the_pool(share):
 
 
 def test_a_shared_array_is_read_only():
-    with pytest.raises(ValueError, match="read-only"):
-        Cpu().ones((2,)).numpy(copy=False)[0] = 0
+    x = Cpu().ones((2,))
+    for shared in x.numpy(copy=False), np.from_dlpack(x, copy=False):
+        with pytest.raises(ValueError, match="read-only"):
+            shared[0] = 0
+
+
+def header(capsule):
+    """A `DLManagedTensorVersioned` as words: the version, the manager, the deleter, the flags."""
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return (ctypes.c_uint64 * 4).from_address(pointer(capsule, b"dltensor_versioned"))
+
+
+@pytest.mark.parametrize(("copy", "flags"), [(None, 2), (True, 2), (False, 1)])
+def test_a_capsule_says_whether_it_is_a_copy_or_read_only(copy, flags):
+    capsule = Cpu().ones((2,), bf16).__dlpack__(max_version=(1, 0), copy=copy)
+    assert header(capsule)[3] == flags
+
+
+class Producer:
+    """An array that has DLPack and nothing else."""
+
+    def __init__(self, export, device=1):
+        self.export, self.device = export, device
+
+    def __dlpack__(self, **options):
+        return self.export(**options)
+
+    def __dlpack_device__(self):
+        return self.device, 0
+
+
+def test_producers_of_each_kind():
+    x = Cpu().tensor(GRID, bf16)
+    for export in x.__dlpack__, lambda stream=None: x.__dlpack__():  # The second knows no versions.
+        for device in 1, 3:  # The second is pinned memory.
+            back = shaped.from_dlpack(Producer(export, device))
+            assert (back.dtype, back.tolist()) == (bf16, GRID.tolist())
+
+
+def test_a_capsule_that_cannot_be_read():
+    later = GRID.__dlpack__(max_version=(1, 0))
+    header(later)[0] = 2
+    for capsule, wording in (later, "of DLPack 2"), (None, "no unused DLPack capsule"):
+        with pytest.raises(BufferError, match=wording):
+            shaped.from_dlpack(Producer(lambda capsule=capsule, **options: capsule))
 
 
 def test_numpys_functions_take_tensors():

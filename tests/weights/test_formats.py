@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from shaped import Cpu, Dim, Err, OutOfMemory, bf16, dtypes, f16, f32, f64, nn
-from shaped.nn.weights import entries, fitting
+from shaped.nn.weights import entries
+from shaped.tensor import filling
 from tests.weights.holders import Holder, packed, refusal, snapshot, suffixes, written
 
 
@@ -49,7 +50,7 @@ def test_others_read_what_we_write(tmp_path, suffix):
 def test_we_read_what_others_write(tmp_path, monkeypatch, suffix, on_host):
     monkeypatch.setattr(entries, "_CHUNK_BYTES", 24)
     if not on_host:  # As for a GPU, whose memory NumPy cannot write to.
-        monkeypatch.setattr(fitting, "HostBackend", type(None))
+        monkeypatch.setattr(filling, "HostBackend", type(None))
     arrays = samples()
     model = blank(arrays).load(written(tmp_path / f"model{suffix}", arrays))
     assert snapshot(model) == snapshot(Holder(**arrays))

@@ -1,6 +1,5 @@
 """What a weight file holds, whatever its format."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import IO, Any, NamedTuple, TypeAlias
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shaped.errors import CheckpointError
+from shaped.tensor.filling import pieces
 
 Array: TypeAlias = NDArray[Any]
 
@@ -34,23 +34,12 @@ class Entry(NamedTuple):
         assert self.dtype is not None
         with self.open() as stream:
             limit = _CHUNK_BYTES // self.dtype.itemsize
-            for part in _parts(target.T if self.column_major else target, limit):
+            for part in pieces(target.T if self.column_major else target, limit):
                 nbytes = part.size * self.dtype.itemsize
                 raw = stream.read(nbytes)
                 if len(raw) < nbytes:
                     raise CheckpointError("the file ends before its values do")
                 yield part, np.frombuffer(raw, self.dtype).reshape(part.shape)
-
-
-def _parts(array: Array, limit: int) -> Iterator[Array]:
-    """Views of at most `limit` elements, which cover `array` in row-major order."""
-    if array.size <= limit:
-        yield array
-    elif rows := limit // math.prod(array.shape[1:]):
-        yield from (array[start : start + rows] for start in range(0, len(array), rows))
-    else:
-        for row in array:
-            yield from _parts(row, limit)
 
 
 class Contents(NamedTuple):

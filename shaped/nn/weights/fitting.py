@@ -1,17 +1,18 @@
 """Matching a file's entries with a model's variables, and reading them in: all, or none."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from shaped.backends.host import HostBackend, view
 from shaped.dims import describe
 from shaped.dtypes import Floating, Integer
 from shaped.errors import CheckpointError, OutOfMemory
 from shaped.ir import memory
 from shaped.nn.weights.entries import Array, Entry, brief
 from shaped.nn.weights.naming import Names, Rename, Selection, renamer
+from shaped.tensor.filling import filled
 from shaped.tensor.spec import Spec
 
 _MAX_LISTED = 1000
@@ -128,18 +129,17 @@ def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def stage(found: Mapping[Target, Sequence[Source]]) -> Staged:
     """Read all values into new buffers, which changes nothing yet."""
-    return {target: _read(sources, target._spec) for target, sources in found.items()}
-
-
-def _read(sources: Sequence[Source], spec: Spec) -> memory.Buffer:
-    """A new buffer with the values of the first source, which any others must agree with."""
-    backend, layout = spec.device.backend, spec.layout
-    data = backend.pool.allocate(layout.nbytes)
-    in_place = isinstance(backend, HostBackend)
     try:
-        array = view(data, layout) if in_place else np.empty(layout.sizes, spec.dtype.type)
+        return {
+            target: filled(target._spec, functools.partial(_read, sources, target._spec))
+            for target, sources in found.items()
+        }
     except MemoryError as error:
         raise OutOfMemory(f"load: {error}") from None
+
+
+def _read(sources: Sequence[Source], spec: Spec, array: Array) -> None:
+    """Fill `array` with the values of the first source, which any others must agree with."""
     first, *others = sources
     for part, values in _chunks(first, array, spec):
         part[...] = values
@@ -149,9 +149,6 @@ def _read(sources: Sequence[Source], spec: Spec) -> memory.Buffer:
                 f"{first.name} and {other.name} are tied in the model, but differ in the file. "
                 "Pass one of them to ignore."
             )
-    if not in_place:
-        backend.upload(array, data)
-    return data
 
 
 def _chunks(source: Source, array: Array, spec: Spec) -> Iterator[tuple[Array, Array]]:

@@ -50,9 +50,13 @@ def _convert(name: str, x: Spec, dtype: Dtype) -> Plan:
 def _to(specs: Specs, device: Place) -> Plan:
     (x,) = specs
     if not isinstance(device, Place):
-        raise TypeError(
-            f"to: takes a device such as Cpu(), not {device!r}. For a dtype, use astype."
+        fix = (
+            "shaped.device gives the one of that name"
+            if isinstance(device, str)
+            else "For a dtype, use astype"
         )
+        given = getattr(device, "__name__", repr(device))
+        raise TypeError(f"to: takes a device such as Cpu(), not {given}. {fix}.")
     if device is x.device:
         return Plan(x, None, _UNCHANGED)
     work = Transfer(x.layout, x.device.backend)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shaped import dims, dtypes
+from shaped.dims import Shape
 from shaped.dtypes import Dtype, Floating, Number, f32, f64, i64
 from shaped.formulas import random
 from shaped.ir.layout import dense_strides
 from shaped.ir.scalar import Scalar, counter, number
-from shaped.shapes.axes import as_shape
+from shaped.shapes.axes import as_shape, check_limits
 from shaped.tensor import generator
 from shaped.tensor.dispatch import apply
 from shaped.tensor.lifting import as_number, passed_as
@@ -36,15 +37,17 @@ def full(device: Place, /, shape: Sequence[int], value: float, dtype: Dtype = f3
 
 
 def _filled(op: str, device: Place, shape: Sequence[int], value: float, dtype: Dtype) -> Value:
-    passed = as_number(op, value, dtypes.validate(op, dtype))
-    return apply(_full(op, device, dtype, *as_shape(op, shape)), (), (passed,))
+    shape, passed = _shape(op, shape), as_number(op, value, dtypes.validate(op, dtype))
+    return apply(_full(op, device, dtype, *shape), (), (passed,))
 
 
 def arange(device: Place, /, size: int, dtype: Dtype = i64) -> Value:
     """0, 1, ..., size - 1, along an axis that has the name of `size`."""
-    if isinstance(dtype, int):
+    if dims.is_index(dtype):
         raise TypeError("arange: takes a size, and starts at 0. For another start, add it.")
-    return apply(_arange(device, dtype, size), ())
+    return apply(
+        _arange(device, dtypes.validate("arange", dtype), dims.as_size("arange", size)), ()
+    )
 
 
 def uniform(
@@ -57,7 +60,8 @@ def uniform(
     high: float = 1.0,
 ) -> Value:
     """Random numbers, uniform in [low, high)."""
-    shape, dtype = as_shape("uniform", shape), _floating("uniform", dtype)
+    shape, dtype = _shape("uniform", shape), _floating("uniform", dtype)
+    low, high = as_number("uniform", low, dtype), as_number("uniform", high, dtype)
     with np.errstate(over="ignore"):
         top, bottom = dtype.type(high), dtype.type(low)
         held = top, bottom, dtypes.compute_type(dtype).type(high - low)
@@ -67,7 +71,7 @@ def uniform(
             f"not {low} and {high}"
         )
     last = np.nextafter(top, bottom)
-    numbers = generator.draw(math.prod(shape)), float(low), float(high), float(last)
+    numbers = generator.draw(math.prod(shape)), low, high, float(last)
     return apply(_random(random.uniform, 3, device, dtype, *shape), (), numbers)
 
 
@@ -81,11 +85,17 @@ def normal(
     std: float = 1.0,
 ) -> Value:
     """Random numbers, normally distributed."""
-    shape, dtype = as_shape("normal", shape), _floating("normal", dtype)
+    shape, dtype = _shape("normal", shape), _floating("normal", dtype)
+    mean, std = as_number("normal", mean, dtype), as_number("normal", std, dtype)
     if not std >= 0:
         raise ValueError(f"normal: std cannot be {std}")
-    numbers = generator.draw(math.prod(shape)), float(mean), float(std)
+    numbers = generator.draw(math.prod(shape)), mean, std
     return apply(_random(random.normal, 2, device, dtype, *shape), (), numbers)
+
+
+def _shape(op: str, sizes: Sequence[int]) -> Shape:
+    check_limits(op, shape := as_shape(op, sizes))
+    return shape
 
 
 def _floating(op: str, dtype: Dtype) -> Dtype:
@@ -101,8 +111,8 @@ def _full(specs: Specs, op: str, device: Place, dtype: Dtype, *shape: int) -> Pl
 
 @operation
 def _arange(specs: Specs, device: Place, dtype: Dtype, size: int) -> Plan:
-    shape = (dims.as_size("arange", size),)
-    dtypes.require("arange", dtypes.validate("arange", dtype), Number, "dtype")
+    shape = (size,)
+    dtypes.require("arange", dtype, Number, "dtype")
     as_number("arange", max(size - 1, 0), dtype)
     out = per_point(counter(), dtype, shape)
     return Sweep("arange", shape, (), (out,), counters=((1,),)).plan((), device)
