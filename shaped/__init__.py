@@ -36,6 +36,7 @@ from shaped.errors import (
 )
 from shaped.result import Err, Ok, Result, attempt
 from shaped.tensor import functions as _functions
+from shaped.tensor import hints as _hints
 from shaped.tensor.cpu import Cpu
 from shaped.tensor.cuda import Cuda
 from shaped.tensor.custom import pointwise
@@ -61,7 +62,7 @@ else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
-            raise AttributeError(f"module 'shaped' has no attribute {name!r}")
+            _hints.for_module(__name__, _hints.SHAPED)(name)
         module = _importlib.import_module(f"shaped.{_HOMES.get(name, name)}")
         return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
 

@@ -14,6 +14,7 @@ from inspect import Parameter
 from types import FunctionType
 from typing import Any
 
+from shaped.tensor import hints
 from tools.reference import unlisted
 
 NAMESPACES = (
@@ -116,6 +117,8 @@ def declared(cls: type) -> set[str]:
 
 
 def _is_public(cls: type, name: str) -> bool:
+    if isinstance(inspect.getattr_static(cls, name, None), hints.Absent):
+        return False
     if name.startswith("_"):
         return name in _SPECIAL and not (name == "__eq__" and dataclasses.is_dataclass(cls))
     return not any(f"{_public_classes().get(x)}.{name}" in unlisted.MEMBERS for x in cls.__mro__)

@@ -1,20 +1,40 @@
 """From IR to machine code for this processor. llvmlite is imported with the first kernel."""
 
+import atexit
 import ctypes
 import functools
 import importlib
 import os
 import threading
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from shaped.backends import stored
 from shaped.backends.llvm.builder import Function
 from shaped.backends.llvm.cpython import Embedded
 from shaped.errors import DeviceUnavailable, KernelError
+from shaped.ir.interrupts import uninterrupted
+
+T = TypeVar("T")
 
 _NAME = "kernel"
 _RECIPE = 1
 """Raise this when `_Engine` compiles the same text in another way, to pass over stored kernels."""
+
+_in_llvm = threading.RLock()
+atexit.register(_in_llvm.acquire)  # So no daemon thread is inside as LLVM's globals are destroyed.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_in_llvm.acquire,
+        after_in_parent=_in_llvm.release,
+        after_in_child=_in_llvm._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+def _exclusively(work: Callable[[], T]) -> T:
+    """Use LLVM, with no other thread, `fork` or Ctrl-C to find its state half changed."""
+    with _in_llvm:
+        return uninterrupted(work)
 
 
 class Host(NamedTuple):
@@ -47,6 +67,10 @@ class Host(NamedTuple):
 @functools.cache
 def host() -> Host:
     """This processor, less the features that start with any of SHAPED_CPU_DISABLE's words."""
+    return _exclusively(_detect)
+
+
+def _detect() -> Host:
     _require_llvmlite()
     from llvmlite import binding as llvm
 
@@ -124,13 +148,6 @@ class _Engine:
 
 
 _engine = functools.cache(_Engine)
-_compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling._at_fork_reinit,  # type: ignore[attr-defined]
-    )
 
 
 def load(function: Function, *, is_hot: bool = True) -> int:
@@ -138,8 +155,7 @@ def load(function: Function, *, is_hot: bool = True) -> int:
 
     One that is not hot, since it only calls those that are, compiles in half the time.
     """
-    with _compiling:
-        try:
-            return _engine().load(function, is_hot)
-        except RuntimeError as error:
-            raise KernelError(f"LLVM refused a kernel: {error}") from error
+    try:
+        return _exclusively(lambda: _engine().load(function, is_hot))
+    except RuntimeError as error:
+        raise KernelError(f"LLVM refused a kernel: {error}") from error
