@@ -151,7 +151,9 @@ def validate(op: str, dtype: object) -> Dtype:
         if dtype is known:
             return known
     if isinstance(dtype, type) and issubclass(dtype, DType):
-        raise DtypeError(f"{op}: {dtype.__name__} is a family of dtypes. Pass one of: {_NAMES}.")
+        raise DtypeError(
+            f"{op}: {dtype.__name__} is not a dtype, but a family. Pass one of: {_NAMES}."
+        )
     raise DtypeError(f"{op}: {dtype!r} is not a dtype. Pass one of shaped's: {_NAMES}.")
 
 

@@ -187,7 +187,7 @@ def test_small_numpy_scalars_do_not_wrap_around():
         (np.zeros(1, "f4,i4"), f32, DtypeError, "one of their fields: f0, f1"),
         (np.array([1], object), f32, DtypeError, "not an object array"),
         ([np.timedelta64(1, "s")], i64, DtypeError, "not timedelta64[s], in data[0]"),
-        ([1], shaped.Floating, DtypeError, "Floating is a family"),
+        ([1], shaped.Floating, DtypeError, "Floating is not a dtype, but a family"),
         ([1], np.float32, DtypeError, "is not a dtype"),
     ],
 )
