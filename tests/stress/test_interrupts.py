@@ -1,0 +1,181 @@
+"""Ctrl-C, between any two bytecodes of a step."""
+
+import contextlib
+import itertools
+import random
+import signal
+import sys
+
+import pytest
+
+import shaped
+from shaped import Cpu, f32, f64, nn, optim
+from shaped.backends.numpy import NumpyBackend
+from shaped.tensor import observing
+from tests.stress.trainer import FULL, Trainer
+
+
+def throw():
+    raise KeyboardInterrupt
+
+
+def interrupted(work, at, interrupt=throw):
+    """Run `work`, with an interrupt before bytecode `at`. Give the exception, if it got that far."""
+    counter = itertools.count()
+
+    def tracer(frame, event, arg):
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(counter) == at:
+            interrupt()
+        return tracer
+
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none until some frame has asked.
+    sys.settrace(tracer)
+    try:
+        work()
+    except KeyboardInterrupt as error:
+        return error
+    finally:
+        sys.settrace(None)
+    assert next(counter) <= at, "the interrupt was swallowed"
+    return None
+
+
+def places(work, quick):
+    """Every bytecode of `work`, or `quick` of them, of which half lie in the last tenth."""
+    high = 1
+    while interrupted(work, high):
+        high *= 2
+    low = high // 2
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if interrupted(work, middle) else (low, middle)
+    assert high > 20
+    if FULL or high <= quick:
+        return range(high)
+    choose = random.Random(0).choices
+    return choose(range(high), k=quick // 2) + choose(range(high * 9 // 10, high), k=quick // 2)
+
+
+def assert_no_mode_is_on(trainer):
+    assert not trainer.model.is_stochastic and not observing.is_observed()
+    with pytest.raises(shaped.TapeError, match="not traced"):
+        trainer.model[0].weight.sum().backward()
+
+
+def check_every_step_is_whole(make, quick, interrupt=throw):
+    scout, ours, twin = make(), make(), make()
+    for trainer in scout, ours, twin:
+        trainer.seeded_step()
+    outcomes = set()
+    for at in places(scout.seeded_step, quick):
+        error = interrupted(ours.seeded_step, at, interrupt)  # A notebook keeps the traceback.
+        assert_no_mode_is_on(ours)
+        applied = ours.opt.steps > twin.opt.steps
+        if applied:
+            twin.seeded_step()
+        assert ours.state() == twin.state(), at
+        outcomes.add((error is not None, applied))
+    assert outcomes >= {(True, False), (True, True)}
+    assert ours.seeded_step().item() == twin.seeded_step().item()
+
+
+@pytest.mark.parametrize("jitted", [False, True], ids=["eager", "jit"])
+def test_an_update_is_applied_whole_or_not_at_all(dev, jitted):
+    check_every_step_is_whole(lambda: Trainer(dev, jitted, norm=jitted), quick=40)
+
+
+@pytest.mark.skipif(not FULL, reason="slow")
+@pytest.mark.parametrize("jitted", [False, True], ids=["eager", "jit"])
+def test_so_is_one_with_a_loss_scale(jitted):
+    check_every_step_is_whole(lambda: Trainer(Cpu(), jitted, loss_scale=optim.LossScale()), 0)
+
+
+@pytest.mark.parametrize("jitted", [False, True], ids=["eager", "jit"])
+def test_a_signal_waits_for_a_backend_that_overwrites_in_python(jitted):
+    dev, before = shaped.Device(NumpyBackend()), signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        check_every_step_is_whole(
+            lambda: Trainer(dev, jitted), 20, lambda: signal.raise_signal(signal.SIGINT)
+        )
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def test_a_first_call_can_be_interrupted_and_made_again():
+    def first_call():
+        first_call.trainer.step = shaped.jit(first_call.trainer.eager_step)
+        first_call.trainer.seeded_step()
+
+    first_call.trainer = Trainer(Cpu(), False)
+    first_call()
+    everywhere = places(first_call, 6)
+    ours = first_call.trainer = Trainer(Cpu(), False)
+    twin = Trainer(Cpu(), False)
+    for at in everywhere[:: 499 if FULL else 1]:
+        error = interrupted(first_call, at)
+        assert_no_mode_is_on(ours)
+        if ours.opt.steps > twin.opt.steps:
+            twin.seeded_step()
+        assert ours.state() == twin.state(), (at, error)
+    ours.seeded_step()
+    assert ours.seeded_step().item() == pytest.approx([twin.seeded_step() for _ in "ab"][1].item())
+
+
+def test_a_block_is_left_wherever_it_is_interrupted():
+    outer, inner = nn.Dropout(), nn.Dropout()
+
+    def block():
+        with inner.training():
+            assert inner.is_stochastic
+
+    with outer.training():
+        for at in places(block, 1000):
+            error = interrupted(block, at)
+            assert error and outer.is_stochastic and not inner.is_stochastic
+    assert not outer.is_stochastic
+
+
+def test_a_block_can_be_entered_in_other_ways():
+    model = nn.Dropout()
+    block = model.training()
+    with block, block:
+        assert model.is_stochastic
+    with contextlib.ExitStack() as stack:
+        assert not model.is_stochastic
+        stack.enter_context(block)
+        assert model.is_stochastic
+    block.__enter__()
+    assert hasattr(block, "__exit__") and model.is_stochastic
+    block.__exit__(None, None, None)
+    assert not model.is_stochastic
+
+
+def test_a_model_is_converted_whole_or_not_at_all():
+    model = nn.Linear(2, 2) >> nn.Linear(2, 2)
+    values = [p.tolist() for p in model.parameters().values()]
+
+    def convert():
+        model.astype(f64 if model[0].weight.dtype is f32 else f32)
+
+    convert(), convert()
+    for at in places(convert, 200):
+        interrupted(convert, at)
+        assert len({p.dtype for p in model.parameters().values()}) == 1
+        assert [p.tolist() for p in model.parameters().values()] == values
+
+
+def test_an_interrupted_allocation_loses_no_memory():
+    dev = Cpu(memory_limit=1024)
+
+    def allocate():
+        dev.release_memory()
+        dev.ones((64,))
+        dev.ones((64,))
+
+    allocate()
+    for at in places(allocate, 200):
+        interrupted(allocate, at)
+        assert dev.memory_in_use == 0
