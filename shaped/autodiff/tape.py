@@ -93,6 +93,15 @@ def reverse_to(
     return found
 
 
+def can_reverse(root: Node, start: int) -> bool:
+    """Whether nothing that `reverse_to` would reach is spent or stale."""
+    try:
+        _ancestry(root, start)
+    except TapeError:
+        return False
+    return True
+
+
 def _ancestry(root: Node, start: int) -> list[Node]:
     """Every node that `root` reaches, latest first. It raises before anything has been freed."""
     seen, stack = {root}, [root]

@@ -6,7 +6,7 @@ from typing import Any
 
 from shaped.autodiff import tape
 from shaped.autodiff.marks import Mark
-from shaped.errors import DeviceError, JitError, TapeError
+from shaped.errors import DeviceError, JitError
 from shaped.nn.parameter import Parameter
 from shaped.replay import gradient, trees
 from shaped.replay.graph import Storage, Use
@@ -120,10 +120,9 @@ class _Call:
         use, history = self.recorder.use(x._data), x._history
         if not isinstance(history, tape.Node):
             return Slot(use, x._spec, history)
-        try:
-            pullback, ends = gradient.record(self.recorder, x, self.start)
-        except TapeError:
+        if not tape.can_reverse(history, self.start):
             return Slot(use, x._spec, tape.Node((), history.marks, spent=True))
+        pullback, ends = gradient.record(self.recorder, x, self.start)
         origins = list(map(self._origin, ends))
         if history not in ends:
             return Slot(use, x._spec, history.marks, origins, pullback)

@@ -6,12 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from shaped.ir.backend import HostWork, Kernel
-from shaped.ir.expr import walk
 from shaped.ir.interrupts import Change
 from shaped.ir.memory import Buffer
 from shaped.ir.primitives import SCRATCH, Gather, Map, MatmulThen, Program, Ref, Scatter, Step
 from shaped.replay import arena, fusion, simplify
-from shaped.replay.graph import Live, Node, Number, Storage, Use
+from shaped.replay.graph import Live, Node, Number, Storage, Use, survey
 
 
 class Executable:
@@ -106,7 +105,7 @@ def _can_fail(node: Node) -> bool:
     steps = [step.primitive for step in work.steps] if isinstance(work, Program) else [work]
     return any(
         isinstance(x, Gather | Scatter | HostWork)
-        or (isinstance(x, Map) and any(part.op == "checked" for part in walk(x.results)))
+        or (isinstance(x, Map) and "checked" in survey(x.results).ops)
         for x in steps
     )
 

@@ -9,10 +9,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from shaped.formulas.rounding import as_stored
-from shaped.ir.expr import FOLDS, TRANSCENDENTALS, Expr, walk
+from shaped.ir.expr import FOLDS, TRANSCENDENTALS, Expr
 from shaped.ir.primitives import Map, Matmul, MatmulThen
 from shaped.ir.scalar import Scalar, element
-from shaped.replay.graph import Draft, Node, Storage, Use
+from shaped.replay.graph import Draft, Node, Storage, Use, survey
 from shaped.replay.spaces import carried, covers_once
 
 _MAX_OPERATIONS = 160
@@ -105,13 +105,13 @@ class _Graph:
                     return
 
 
-def _cost(results: Sequence[Expr]) -> int:
+def _cost(results: tuple[Expr, ...]) -> int:
     slow = (*TRANSCENDENTALS, "div", "sqrt")
-    return sum(8 if node.op in slow else bool(node.args) for node in walk(results))
+    return sum(8 if node.op in slow else bool(node.args) for node in survey(results).nodes)
 
 
 def _uses_row(work: Map) -> bool:
-    return any(node.op in (*FOLDS, "length", "checked") for node in walk(work.results))
+    return not survey(work.results).ops.isdisjoint((*FOLDS, "length", "checked"))
 
 
 def _joined(
@@ -123,7 +123,7 @@ def _joined(
     folded = first.folded or second.folded
     if any(_uses_row(x) and x.folded != folded for x in (first, second)):
         return None  # A fold over no axes would come to mean the other map's row.
-    passes = 1 + sum(node.op in FOLDS for node in walk(second.results))
+    passes = 1 + sum(node.op in FOLDS for node in survey(second.results).nodes)
     repeats = math.prod(second.sizes) > math.prod(first.sizes) or (
         passes > 2 or (passes > 1 and bool(kept))
     )
@@ -161,11 +161,11 @@ def _joined(
         known[i] = as_stored(Scalar(value), own.dtype).expr
     draft.write(draft.adopt(reader, second, second.results, known), second.outputs, reader.outputs)
 
-    checks = [x.name for x in (first, second) if any(e.op == "checked" for e in walk(x.results))]
+    checks = [x.name for x in (first, second) if "checked" in survey(x.results).ops]
     node = draft.node((*checks, second.name)[0], (*producer.ops, *reader.ops))
     assert isinstance(node.primitive, Map)
     buffers = len(node.inputs) + len(node.outputs)
-    small = len(walk(node.primitive.results)) <= _MAX_OPERATIONS and buffers <= _MAX_BUFFERS
+    small = len(survey(node.primitive.results).nodes) <= _MAX_OPERATIONS and buffers <= _MAX_BUFFERS
     return node if small else None
 
 
@@ -185,7 +185,7 @@ def _finished(producer: Node, product: Matmul, reader: Node, work: Map, kept: bo
         return None
     finish, value = moved[0], element(0, out.dtype).expr
     draft = Draft(reader, out.sizes, ())
-    draft.input(result, out, value)
+    draft.input(result, out)
     draft.write(
         draft.adopt(
             reader, finish, finish.results, {reads[0]: as_stored(Scalar(value), out.dtype).expr}

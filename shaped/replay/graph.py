@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
+from shaped.caching import memoized
 from shaped.ir.backend import Backend
-from shaped.ir.expr import Expr, leaves, substitute
+from shaped.ir.expr import Expr, substitute, walk
 from shaped.ir.layout import Layout, Strides
 from shaped.ir.primitives import Map, Primitive
 
@@ -65,6 +66,24 @@ def number_key(number: Number) -> object:
     return number.hex() if isinstance(number, float) else number
 
 
+class Survey(NamedTuple):
+    """What some expressions are made of."""
+
+    nodes: list[Expr]
+    ops: frozenset[str]
+    leaves: list[Expr]
+    """The inputs, counters and numbers, each kind in order of position."""
+
+
+@memoized(64)
+def survey(results: tuple[Expr, ...]) -> Survey:
+    """One walk over `results`. Fusion asks many questions of each map, as it grows."""
+    nodes = walk(results)
+    leaves = [node for node in nodes if node.op in ("input", "counter", "number")]
+    leaves.sort(key=lambda leaf: leaf.value)
+    return Survey(nodes, frozenset([node.op for node in nodes]), leaves)
+
+
 class Draft:
     """A `Map` node being put together. It lists each input, counter and number once."""
 
@@ -75,33 +94,32 @@ class Draft:
         self._numbers: dict[object, tuple[int, Number, Expr]] = {}
         self._outputs: list[tuple[Expr, Layout, Storage]] = []
 
-    def input(self, use: Use, layout: Layout, like: Expr) -> Expr:
-        """The leaf that reads `use` through `layout`."""
-        return Expr(
-            "input", like.dtype, (), self._inputs.setdefault((use, layout), len(self._inputs))
-        )
+    def input(self, use: Use, layout: Layout) -> None:
+        """Make `use`, read through `layout`, the next input."""
+        self._inputs.setdefault((use, layout), len(self._inputs))
 
     def adopt(
         self, node: Node, work: Map, results: Sequence[Expr], known: dict[int, Expr] | None = None
     ) -> tuple[Expr, ...]:
         """`results` of `work`, over this draft's leaves. `known` gives some inputs' values."""
         new: dict[Expr, Expr] = {}
-        for leaf in leaves(results, "input"):
+        for leaf in survey(tuple(results)).leaves:
             at = leaf.value
-            new[leaf] = (
-                known[at]
-                if known and at in known
-                else self.input(node.inputs[at], work.inputs[at], leaf)
-            )
-        for leaf in leaves(results, "counter"):
-            position = self._counters.setdefault(work.counters[leaf.value], len(self._counters))
-            new[leaf] = Expr("counter", leaf.dtype, (), position)
-        for leaf in leaves(results, "number"):
-            number = node.numbers[leaf.value]
-            entry = len(self._numbers), number, leaf
-            position, _, _ = self._numbers.setdefault((leaf.dtype, number_key(number)), entry)
-            new[leaf] = Expr("number", leaf.dtype, (), position)
-        return substitute(results, new)
+            if leaf.op == "input" and known and at in known:
+                new[leaf] = known[at]
+                continue
+            if leaf.op == "input":
+                place = node.inputs[at], work.inputs[at]
+                position = self._inputs.setdefault(place, len(self._inputs))
+            elif leaf.op == "counter":
+                position = self._counters.setdefault(work.counters[at], len(self._counters))
+            else:
+                number = node.numbers[at]
+                entry = len(self._numbers), number, leaf
+                position, _, _ = self._numbers.setdefault((leaf.dtype, number_key(number)), entry)
+            if position != at:
+                new[leaf] = Expr(leaf.op, leaf.dtype, (), position)
+        return substitute(results, new) if new else tuple(results)
 
     def write(
         self, values: Iterable[Expr], layouts: Iterable[Layout], storages: Iterable[Storage]

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import final
 
 from shaped.backends.numpy import NumpyBackend
+from shaped.dims import is_index
 from shaped.tensor.device import Device
 from shaped.tensor.spec import Place
 
@@ -31,10 +32,11 @@ class Cpu(Device["Cpu"]):
     ) -> "Cpu":
         if (device := stand_in.get()) is not None:
             return device
-        for name, value, least in (("threads", threads, 1), ("memory_limit", memory_limit, 0)):
-            if value is not None and (not isinstance(value, int) or value < least):
-                raise ValueError(f"Cpu: {name} must be an int of at least {least}, not {value!r}")
-        settings = bool(native), threads, memory_limit
+        settings = (
+            bool(native),
+            _count("threads", threads, 1),
+            _count("memory_limit", memory_limit, 0),
+        )
         # A limit is a budget of its own. Without one, equal settings share plans and memory.
         if memory_limit is not None:
             return _create(*settings)
@@ -65,6 +67,12 @@ class Cpu(Device["Cpu"]):
 
 _DEFAULTS = (True, None, None)
 _shared: dict[object, Cpu] = {}
+
+
+def _count(name: str, value: int | None, least: int) -> int | None:
+    if value is not None and (not is_index(value) or value < least):
+        raise ValueError(f"Cpu: {name} must be an int of at least {least}, not {value!r}")
+    return None if value is None else int(value)
 
 
 def _create(native: bool, threads: int | None, memory_limit: int | None) -> Cpu:

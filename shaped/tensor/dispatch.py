@@ -117,7 +117,7 @@ def _unpacked(
     buffers, histories = [], []
     for x in operands:
         if not isinstance(x, Value):
-            raise not_a_tensor(op.name, x) from None
+            raise not_a_tensor(op.label, x) from None
         key.append(x._spec)
         buffers.append(x._data)
         histories.append(x._history)
@@ -131,7 +131,7 @@ def _plan(key: tuple[Any, ...]) -> Plan:
     if plan is None:
         plan = op.plan(key[1:])
         for result in plan.results:
-            check_limits(op.name, result.shape)
+            check_limits(op.label, result.shape)
         plan.prepare()
         remember(_plans if cache is None else cache, key, plan)
     return plan

@@ -1,10 +1,10 @@
 """The random state. It is one number, shared by every device and thread."""
 
 import functools
-import operator
 import os
 from collections.abc import Callable
 
+from shaped.dims import is_index
 from shaped.formulas.random import GAMMA, signed
 from shaped.ir.interrupts import Undo
 from shaped.tensor.observing import advanced
@@ -14,7 +14,9 @@ _state = signed(int.from_bytes(os.urandom(8)))
 
 def seed(value: int, /) -> None:
     """Restart the random numbers. One seed gives the same weights and masks on every device."""
-    state = signed(operator.index(value))
+    if not is_index(value):
+        raise TypeError(f"seed: takes an int, not {value!r}")
+    state = signed(int(value))
     advanced(functools.partial(_move, lambda _: state), [])
 
 

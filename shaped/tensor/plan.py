@@ -112,8 +112,13 @@ class Op:
 
     @property
     def name(self) -> str:
-        """What errors call it."""
+        """Its name, or that of its family, such as "reduce"."""
         raise NotImplementedError
+
+    @property
+    def label(self) -> str:
+        """What errors call it: the name that the user wrote."""
+        return self.name
 
     def plan(self, specs: Specs) -> Plan:
         """Check the operands, and say what to run. It is called once for each set of specs."""
@@ -133,6 +138,14 @@ class Planned(Op):
     @property
     def name(self) -> str:
         return self.planner.__name__.lstrip("_")
+
+    @property
+    def label(self) -> str:
+        """A family's planner takes first a member's `name` or `op`, or an object that has one."""
+        first = self.args[0] if self.args else None
+        if isinstance(first, str) and self.planner.__code__.co_varnames[1] in ("name", "op"):
+            return first
+        return getattr(first, "name", self.name)
 
     def plan(self, specs: Specs) -> Plan:
         return self.planner(specs, *self.args)

@@ -103,7 +103,7 @@ def infer(model, function, x):
 def pools():
     multiply()
     model, x = nn.Linear(Width(6), Width(6)), Cpu().normal((5, Width(6)))
-    tasks = [(model, doubled, x), (shaped.jit(model), shaped.jit(shaped.neg), x[::-1])]
+    tasks = [(model, doubled, x), (shaped.jit(model), shaped.jit(shaped.softmax), x[::-1])]
     expected = [infer(*task) for task in tasks]
     for method in sys.argv[2:]:
         with multiprocessing.get_context(method).Pool(2 if FULL else 1) as pool:

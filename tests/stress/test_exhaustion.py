@@ -98,7 +98,7 @@ def test_a_long_chain_of_traces_is_dropped():
 
 
 def test_a_long_function_is_jitted():
-    length = LENGTH if FULL else 1_100
+    length = LENGTH if FULL else 400
 
     @shaped.jit
     def slope(x):

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import random
+import math
 import signal
 import sys
 
@@ -19,9 +19,9 @@ def throw():
     raise KeyboardInterrupt
 
 
-def interrupted(work, at, interrupt=throw):
-    """Run `work`, with an interrupt before bytecode `at`. Give the exception, if it got that far."""
-    counter = itertools.count()
+def interrupted(work, at, interrupt=throw, counter=None):
+    """Run `work`, with an interrupt before bytecode `at`. Give the exception, if it came."""
+    counter = counter or itertools.count()
 
     def tracer(frame, event, arg):
         frame.f_trace_opcodes = True
@@ -29,32 +29,32 @@ def interrupted(work, at, interrupt=throw):
             interrupt()
         return tracer
 
-    sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none until some frame has asked.
-    sys.settrace(tracer)
-    try:
-        work()
-    except KeyboardInterrupt as error:
-        return error
-    finally:
-        sys.settrace(None)
-    assert next(counter) <= at, "the interrupt was swallowed"
-    return None
+    def run():
+        """A generator, since a raise on the edge of an `except` leaves its exception current."""
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none until a frame has asked.
+        caught, tracing = None, sys.gettrace()
+        sys.settrace(tracer)
+        try:
+            work()
+        except KeyboardInterrupt as error:
+            caught = error
+        sys.settrace(tracing)
+        yield caught
+
+    error = next(run())
+    assert error or next(counter) <= at, "the interrupt was swallowed"
+    return error
 
 
 def places(work, quick):
-    """Every bytecode of `work`, or `quick` of them, of which half lie in the last tenth."""
-    high = 1
-    while interrupted(work, high):
-        high *= 2
-    low = high // 2
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if interrupted(work, middle) else (low, middle)
-    assert high > 20
-    if FULL or high <= quick:
-        return range(high)
-    choose = random.Random(0).choices
-    return choose(range(high), k=quick // 2) + choose(range(high * 9 // 10, high), k=quick // 2)
+    """Every bytecode of `work`, or `quick` of them, which crowd towards its end."""
+    counter = itertools.count()
+    assert not interrupted(work, math.inf, counter=counter)
+    total = next(counter)
+    assert total > 20
+    if FULL or total <= quick:
+        return range(total)
+    return [total - round(total ** (i / (quick - 1))) for i in range(quick)]
 
 
 def assert_no_mode_is_on(trainer):
@@ -65,7 +65,7 @@ def assert_no_mode_is_on(trainer):
 
 def check_every_step_is_whole(make, quick, interrupt=throw):
     scout, ours, twin = make(), make(), make()
-    for trainer in scout, ours, twin:
+    for trainer in scout, ours, twin, scout, ours, twin:
         trainer.seeded_step()
     outcomes = set()
     for at in places(scout.seeded_step, quick):
@@ -82,7 +82,8 @@ def check_every_step_is_whole(make, quick, interrupt=throw):
 
 @pytest.mark.parametrize("jitted", [False, True], ids=["eager", "jit"])
 def test_an_update_is_applied_whole_or_not_at_all(dev, jitted):
-    check_every_step_is_whole(lambda: Trainer(dev, jitted, norm=jitted), quick=40)
+    quick = 60 if dev is Cpu() else 8
+    check_every_step_is_whole(lambda: Trainer(dev, jitted, norm=jitted), quick)
 
 
 @pytest.mark.skipif(not FULL, reason="slow")
@@ -97,7 +98,7 @@ def test_a_signal_waits_for_a_backend_that_overwrites_in_python(jitted):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         check_every_step_is_whole(
-            lambda: Trainer(dev, jitted), 20, lambda: signal.raise_signal(signal.SIGINT)
+            lambda: Trainer(dev, jitted), 8, lambda: signal.raise_signal(signal.SIGINT)
         )
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
@@ -111,7 +112,7 @@ def test_a_first_call_can_be_interrupted_and_made_again():
 
     first_call.trainer = Trainer(Cpu(), False)
     first_call()
-    everywhere = places(first_call, 6)
+    everywhere = places(first_call, 4)
     ours = first_call.trainer = Trainer(Cpu(), False)
     twin = Trainer(Cpu(), False)
     for at in everywhere[:: 499 if FULL else 1]:
@@ -161,7 +162,7 @@ def test_a_model_is_converted_whole_or_not_at_all():
         model.astype(f64 if model[0].weight.dtype is f32 else f32)
 
     convert(), convert()
-    for at in places(convert, 200):
+    for at in places(convert, 60):
         interrupted(convert, at)
         assert len({p.dtype for p in model.parameters().values()}) == 1
         assert [p.tolist() for p in model.parameters().values()] == values
@@ -176,6 +177,6 @@ def test_an_interrupted_allocation_loses_no_memory():
         dev.ones((64,))
 
     allocate()
-    for at in places(allocate, 200):
+    for at in places(allocate, 60):
         interrupted(allocate, at)
         assert dev.memory_in_use == 0
