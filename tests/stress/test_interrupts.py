@@ -32,14 +32,14 @@ def interrupted(work, at, interrupt=throw, counter=None):
     def run():
         """A generator, since a raise on the edge of an `except` leaves its exception current."""
         sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none until a frame has asked.
-        caught, tracing = None, sys.gettrace()
+        caught, tracing = [None], sys.gettrace()
         sys.settrace(tracer)
         try:
             work()
         except KeyboardInterrupt as error:
-            caught = error
+            caught.append(error)
         sys.settrace(tracing)
-        yield caught
+        yield caught.pop()  # A frame that held its own exception would be a cycle.
 
     error = next(run())
     assert error or next(counter) <= at, "the interrupt was swallowed"
@@ -49,6 +49,7 @@ def interrupted(work, at, interrupt=throw, counter=None):
 def places(work, quick):
     """Every bytecode of `work`, or `quick` of them, which crowd towards its end."""
     counter = itertools.count()
+    work()
     assert not interrupted(work, math.inf, counter=counter)
     total = next(counter)
     assert total > 20
@@ -111,7 +112,6 @@ def test_a_first_call_can_be_interrupted_and_made_again():
         first_call.trainer.seeded_step()
 
     first_call.trainer = Trainer(Cpu(), False)
-    first_call()
     everywhere = places(first_call, 4)
     ours = first_call.trainer = Trainer(Cpu(), False)
     twin = Trainer(Cpu(), False)
@@ -161,7 +161,7 @@ def test_a_model_is_converted_whole_or_not_at_all():
     def convert():
         model.astype(f64 if model[0].weight.dtype is f32 else f32)
 
-    convert(), convert()
+    convert()
     for at in places(convert, 60):
         interrupted(convert, at)
         assert len({p.dtype for p in model.parameters().values()}) == 1
@@ -176,7 +176,6 @@ def test_an_interrupted_allocation_loses_no_memory():
         dev.ones((64,))
         dev.ones((64,))
 
-    allocate()
     for at in places(allocate, 60):
         interrupted(allocate, at)
         assert dev.memory_in_use == 0
