@@ -51,7 +51,7 @@ def places(work, quick):
     counter = itertools.count()
     work()
     assert not interrupted(work, math.inf, counter=counter)
-    total = next(counter)
+    total = next(counter) - 1
     assert total > 20
     if FULL or total <= quick:
         return range(total)
