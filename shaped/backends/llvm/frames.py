@@ -66,7 +66,7 @@ class KernelFunction(Function):
 
     def __init__(self) -> None:
         super().__init__(POINTER, POINTER, I64, I64, POINTER)
-        self._frame, self._slots, self.start, self.stop, self._room = self.arguments
+        self._frame, self._slots, self.start, self.stop, self._room_start = self.arguments
         self._cursor, self._words_read = self._frame, _HEADER
         self._room_used = 0
 
@@ -74,7 +74,7 @@ class KernelFunction(Function):
         """A part of the room. The kernel's `Launch` must say that it `uses_room`."""
         start, self._room_used = self._room_used, self._room_used + aligned(nbytes)
         assert self._room_used <= ROOM_BYTES
-        return self._room + start
+        return self._room_start + start
 
     def word(self, kind: Type = I64) -> Value:
         """The next word of the frame."""
