@@ -2,7 +2,7 @@
 
 These classes are version 1 of the format, which docs/checkpoints.md specifies. Every later release
 must read it. A reader ignores keys that it does not know, so a key may be added if a run resumes
-rightly without it. Any other change needs a new version, which `decode` converts this one to.
+correctly without it. Any other change needs a new version, which `decode` converts this one to.
 """
 
 import json
@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from types import UnionType
 from typing import Any, NamedTuple
 
+from shaped.caching import memoized
 from shaped.errors import CheckpointError
 from shaped.nn.weights.entries import TRAINING, brief
 
@@ -81,13 +82,18 @@ def decode(metadata: Mapping[str, str]) -> Record:
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"its record is not valid JSON: {error}") from None
     version = _typed(_typed(fields, dict[str, Any], "record").get("version"), int, "record.version")
-    if version != VERSION:
+    if version < 1:
+        raise CheckpointError(f"it is damaged: record.version cannot be {version}")
+    if version > VERSION:
         raise CheckpointError(
             f"it has format version {version}, and this release of shaped reads up to {VERSION}. "
-            "Upgrade shaped."
+            "Upgrade shaped, or read just the weights with model.load."
         )
     record: Record = _typed(fields, Record, "record")
     return record
+
+
+_hints = memoized()(typing.get_type_hints)
 
 
 def _typed(value: Any, kind: Any, place: str) -> Any:
@@ -101,7 +107,7 @@ def _typed(value: Any, kind: Any, place: str) -> Any:
     if origin is dict and type(value) is dict:
         return {key: _typed(item, args[1], f"{place}.{brief(key)}") for key, item in value.items()}
     if hasattr(kind, "_fields") and type(value) is dict:
-        fields = typing.get_type_hints(kind).items()
+        fields = _hints(kind).items()
         return kind(*(_typed(value.get(name), x, f"{place}.{name}") for name, x in fields))
     if type(value) is kind and (kind is not int or -(2**63) <= value < 2**63):
         return value

@@ -11,6 +11,7 @@ from shaped.checkpoint import epochs, record
 from shaped.checkpoint.optimizers import OptimizerPart
 from shaped.data.batching import Batches
 from shaped.errors import CheckpointError
+from shaped.ir.interrupts import twice_if_need_be
 from shaped.nn import tree
 from shaped.nn.module import Module
 from shaped.nn.parameter import Variable
@@ -44,9 +45,7 @@ def restore(path: str | os.PathLike[str], model: Module, /, *parts: Part) -> dic
 
     If this raises, nothing has changed. To read the weights alone, use `model.load`.
     """
-    saved = Run(model, parts).read(Path(path))
-    generator.seed(saved.random[0])
-    return saved.extra
+    return Run(model, parts).read(Path(path)).extra
 
 
 def try_restore(
@@ -85,16 +84,20 @@ class Run:
         files.write(path, files.SAFETENSORS, tensors, record.encode(run))
 
     def read(self, path: Path) -> record.Record:
-        """Restore all of it but the random state, or if this raises, none."""
+        """Restore all of it, with the first rank's random state, or else none."""
         with files.reading(path) as contents:
             saved = record.decode(contents.metadata)
             staged = self._stage(saved, contents.entries)
+        twice_if_need_be(lambda: self._commit(saved, staged))
+        return saved
+
+    def _commit(self, saved: record.Record, staged: fitting.Staged) -> None:
         for part, optimizer in zip(self._optimizers, saved.optimizers, strict=True):
             part.commit(optimizer)
         for batches, epoch in zip(self._batches, saved.batches, strict=True):
             epochs.commit(batches, epoch)
         fitting.commit(staged)
-        return saved
+        generator.seed(saved.random[0])
 
     def _stage(self, saved: record.Record, entries: Mapping[str, Entry]) -> fitting.Staged:
         theirs = len(saved.optimizers), len(saved.batches)
@@ -136,7 +139,10 @@ def _plain(extra: Mapping[str, object] | None) -> dict[str, Any]:
             return {key: convert(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [convert(item) for item in value]
-        value = value.item() if isinstance(value, np.generic) else value
+        if (
+            isinstance(value, np.generic) and value.dtype.kind not in "Mm"
+        ):  # A time may give an int.
+            value = value.item()
         if not isinstance(value, str | int | float | None):
             raise TypeError(f"save: extra holds JSON data, not a {type(value).__name__}")
         return value

@@ -1,13 +1,17 @@
 """The part of `Module` that concerns files."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+from shaped.errors import CheckpointError
+from shaped.ir.interrupts import twice_if_need_be
 from shaped.nn import tree
 from shaped.nn.parameter import Variable
 from shaped.nn.weights import files, fitting
-from shaped.nn.weights.entries import of_model
+from shaped.nn.weights.entries import Contents, in_memory, of_model
 from shaped.nn.weights.naming import Names, Rename
 from shaped.result import Result, attempt
 
@@ -27,7 +31,7 @@ class Persistent(tree.Branch):
 
     def load(
         self,
-        path: str | os.PathLike[str],
+        source: str | os.PathLike[str] | Mapping[str, object],
         /,
         *,
         rename: Rename | None = None,
@@ -35,6 +39,9 @@ class Persistent(tree.Branch):
         ignore: Names = (),
     ) -> Self:
         """Read the parameters and buffers from a file, an index of shards, or a folder with one.
+
+        A mapping from names to arrays or tensors, such as PyTorch's `state_dict()`, is read as a
+        file would be.
 
         Each keeps its dtype, device and dim names. One `CheckpointError` lists all entries that
         are missing, extra or of the wrong shape, and nothing has changed then.
@@ -45,19 +52,20 @@ class Persistent(tree.Branch):
         `"*.attn.bias"`, or a predicate, and match either a name in the file or its path.
         """
         variables, problems = tree.contents(self).variables, fitting.Problems()
-        with files.reading(Path(path)) as contents:
+        reading = _given(source) if isinstance(source, Mapping) else files.reading(Path(source))
+        with reading as contents:
             entries = of_model(contents.entries)
             found = fitting.match(
                 entries, variables, problems, rename=rename, transpose=transpose, ignore=ignore
             )
             problems.check(f"it does not fit this {type(self).__name__}, which is unchanged.")
             staged = fitting.stage(found)
-        fitting.commit(staged)
+        twice_if_need_be(lambda: fitting.commit(staged))
         return self
 
     def try_load(
         self,
-        path: str | os.PathLike[str],
+        source: str | os.PathLike[str] | Mapping[str, object],
         /,
         *,
         rename: Rename | None = None,
@@ -65,4 +73,15 @@ class Persistent(tree.Branch):
         ignore: Names = (),
     ) -> Result[Self]:
         """`load`, returning a device failure as an `Err`. Nothing has changed then."""
-        return attempt(self.load, path, rename=rename, transpose=transpose, ignore=ignore)
+        return attempt(self.load, source, rename=rename, transpose=transpose, ignore=ignore)
+
+
+@contextmanager
+def _given(arrays: Mapping[str, object]) -> Iterator[Contents]:
+    """`files.reading`, for arrays in memory."""
+    for name in (name for name in arrays if not isinstance(name, str)):
+        raise TypeError(f"load: the names in a mapping must be strings, and {name!r} is not")
+    try:
+        yield Contents({name: in_memory(name, data) for name, data in arrays.items()}, {})
+    except CheckpointError as error:
+        raise CheckpointError(f"load, from a mapping: {error}") from None

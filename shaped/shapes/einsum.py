@@ -1,4 +1,4 @@
-"""Einstein notation: its parser and its shape rule. The mypy plugin shares the parser."""
+"""Einstein notation: its parser and its shape rule."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ Label: TypeAlias = str | int
 """A letter, or for an axis that `...` stands for, its place among those: -1 is the last."""
 Labels: TypeAlias = tuple[Label, ...]
 
-_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?")
 
 
 class Equation(NamedTuple):
@@ -69,9 +69,12 @@ def bind(equation: Equation, shapes: Sequence[Shape]) -> dict[Label, int]:
     for labels, shape in zip(equation.operands, shapes, strict=True):
         for label, dim in zip(labels, shape, strict=True):
             known = bound.setdefault(label, dim)
-            both = (
-                known if type(dim) is One else dim if type(known) is One else dims.unify(known, dim)
-            )
+            if dim != (first := shape[labels.index(label)]):  # Nothing stretches along a diagonal.
+                known, both = first, None
+            elif One in (type(known), type(dim)):
+                both = known if type(dim) is One else dim
+            else:
+                both = dims.unify(known, dim)
             if both is None:
                 what = repr(label) if isinstance(label, str) else "an axis of ..."
                 problem = f"{what} is both {describe_dim(known)} and {describe_dim(dim)}"

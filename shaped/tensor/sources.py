@@ -65,7 +65,7 @@ def read(data: Any, path: str = "data", depth: int = 0) -> Source:
             return _nested(data, path, depth)
         if (columns := _columns(data)) is not None:
             return _table(data.shape, columns, path)
-    return _whole(_array(data, path))
+    return _whole(as_array(data, path))
 
 
 def _whole(values: NDArray[Any]) -> Source:
@@ -92,7 +92,7 @@ def _nested(data: Any, path: str, depth: int) -> Source:
     if all(map(_is_number, types)):
         return _numbers(items, types, shape)
     if types == {np.ndarray} and len({(x.shape, x.dtype) for x in items}) == 1:
-        first = _array(items[0], path + "[0]" * len(shape))
+        first = as_array(items[0], path + "[0]" * len(shape))
         if first.size < _SHORT:
             check_limits("tensor", (*shape, *first.shape))
             return _whole(np.array(items).reshape(*shape, *first.shape))
@@ -191,7 +191,7 @@ def _columns(data: Any) -> Iterable[tuple[object, object]] | None:
 def _table(shape: Shape, columns: Iterable[tuple[object, object]], path: str) -> Source:
     table = Source(shape, [], set())
     for position, (name, column) in enumerate(columns):
-        values = _array(column, f"{path}[{name!r}]")
+        values = as_array(column, f"{path}[{name!r}]")
         if values.ndim != 1:
             raise ShapeError("tensor", f"{path}[{name!r}] has more than one number in each row")
         table.parts.append(((slice(None), position), values))
@@ -210,7 +210,8 @@ def _missing(data: Any) -> int:
     return 0
 
 
-def _array(data: Any, path: str) -> NDArray[Any]:
+def as_array(data: Any, path: str) -> NDArray[Any]:
+    """One array of real numbers, which shares the memory of `data` if it can."""
     if type(data) is not np.ndarray:
         if _is_a(data, "numpy.ma", "MaskedArray"):
             raise DtypeError(

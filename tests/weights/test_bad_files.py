@@ -53,6 +53,7 @@ FOREIGN = {
     "web page": b"\n<!DOCTYPE html><title>404</title>",
     ".npy array": npy((2,), bytes(8)),
     "is no .npy array": zipped({"readme.txt": "hello"}),
+    "JSON text": b'{"error": "not found"}',
     "empty": b"",
     "neither": b"w,1.0,2.0\n",
 }
@@ -81,6 +82,8 @@ LYING_HEADERS = [
     (packed({"w": entry(offsets=(0, 2), dtype="F8_E4M3")}, bytes(2)), "F8_E4M3 in the file"),
     (packed({"\x1b[2J" * 999: entry()}, bytes(8)), r"'\x1b[2J"),
     (packed({"__metadata__": {"a": 1}}), "not a table of strings"),
+    (packed({"__metadata__": 0}), "not a table of strings"),
+    (packed('{"w": 1}'.encode("utf-16-le")), "is not valid JSON"),
     (packed(b'{"w": 1, "w": 2}'), "lists w more than once"),
     (packed(b'{"w":' + b"[" * 50_000), "not valid JSON"),
     (packed(b'{"\xff": 1}'), "not valid JSON"),
@@ -107,6 +110,10 @@ LYING_ARCHIVES = {
     "8,388,608 bytes, which is wrong": lambda: zipped({"w.npy": npy((2,), bytes(BOMB))}),
     "8 bytes, which is wrong": lambda: zipped({"w.npy": npy((2**40,), bytes(8))}),
     "array header": lambda: zipped({"w.npy": b"\x93NUMPY\2\0\0\0\x80\0" + bytes(BOMB)}),
+    "no version 4.0": lambda: zipped({"w.npy": npy((2,), bytes(8)).replace(b"Y\1", b"Y\4")}),
+    "truncated or damaged": lambda: zipped(
+        {"w.npy": b"\x93NUMPY\1\0\x10\x27" + b"-" * 9999 + b"1"}
+    ),
     "compressed in a way": lambda: zipped({"w.npy": bytes(BOMB)}, zipfile.ZIP_BZIP2),
     "claims the shape": lambda: zipped({"w.npy": npy((-2, -1), bytes(8))}),
     "pickled objects": lambda: zipped({"w.npy": npy((2,), pickle.dumps([1, 2]), "|O")}),
@@ -162,3 +169,6 @@ def test_a_missing_file_is_both_kinds_of_error(tmp_path):
 def test_a_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "w.npz")
     assert "not a regular file" in cheap_refusal(tmp_path / "w.npz")
+    with pytest.raises(CheckpointError, match="not a regular file"):
+        Holder(w=1.0).save(tmp_path / "w.npz")
+    assert (tmp_path / "w.npz").is_fifo()

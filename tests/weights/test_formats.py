@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -95,6 +96,41 @@ def test_values_are_never_silently_lost(tmp_path, stored, wanted, message):
     assert message in refusal(Holder(a=np.zeros(2), w=np.zeros(1, wanted)), path)
 
 
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_each_version_of_npy(tmp_path, version):
+    with zipfile.ZipFile(tmp_path / "w.npz", "w") as archive, archive.open("w.npy", "w") as member:
+        np.lib.format.write_array(member, np.arange(3.0), version)
+    assert Holder(w=np.zeros(3)).load(tmp_path / "w.npz").w.tolist() == [0, 1, 2]
+
+
+def test_a_header_may_be_padded_at_either_end(tmp_path):
+    header = b' \n{"w": {"dtype": "U8", "shape": [], "data_offsets": [0, 1]}}  '
+    (path := tmp_path / "w.safetensors").write_bytes(packed(header, b"\7"))
+    assert Holder(w=0).load(path).w.item() == load_file(path)["w"] == 7
+
+
+@suffixes
+def test_a_single_number_may_have_an_axis(tmp_path, suffix):
+    path = written(tmp_path / f"w{suffix}", {"w": np.array([3.0])})
+    assert Holder(w=0.0).load(path).w.tolist() == 3
+
+
+def test_a_mapping_is_read_as_a_file_is(monkeypatch):
+    monkeypatch.setattr(entries, "_CHUNK_BYTES", 24)
+    arrays = samples()
+    model = blank(arrays).load({name: np.flip(np.flip(x).copy()) for name, x in arrays.items()})
+    assert snapshot(model) == snapshot(Holder(**arrays))
+    assert snapshot(blank(arrays).load(model.buffers())) == snapshot(model)
+
+    theirs, model = {"net.w": np.array([[1.0, 2]]), "note": "text"}, Holder(w=[[0.0], [0.0]])
+    options = {"rename": {"net": ""}, "transpose": "w"}
+    assert "not in the model (1):\n    note" in refusal(model, theirs, **options)
+    assert "w: str in the file" in refusal(model, {"w": "text"})
+    model.load(theirs, ignore="note", **options)
+    theirs["net.w"][...] = 0
+    assert model.w.tolist() == [[1], [2]]
+
+
 def test_any_nonzero_byte_is_true(tmp_path):
     header = {"w": {"dtype": "BOOL", "shape": [2], "data_offsets": [0, 2]}}
     (tmp_path / "w.safetensors").write_bytes(packed(header, b"\2\0"))
@@ -147,7 +183,7 @@ def test_shards_by_index_or_folder(sharded, encoding):
         ({"a": ["one.safetensors"]}, "not a file beside the index"),
         ({"a": "one\0"}, "not a file beside the index"),
         ({"a": ".."}, "not a regular file"),
-        ({"a": "model.safetensors.index.json"}, "neither a safetensors nor"),
+        ({"a": "model.safetensors.index.json"}, "it is JSON text"),
         (None, 'no "weight_map"'),
     ],
 )

@@ -7,10 +7,13 @@ from typing import IO, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shaped.errors import CheckpointError
+from shaped.errors import CheckpointError, DtypeError
+from shaped.tensor import sources
 from shaped.tensor.filling import pieces
 
 Array: TypeAlias = NDArray[Any]
+Chunks: TypeAlias = Callable[[Array], Iterator[tuple[Array, Array]]]
+"""Gives small parts of an array of the entry's shape, each with the values that belong there."""
 
 TRAINING = "shaped.checkpoint"
 """The metadata key of a training checkpoint. It and a slash begin all entries but the model's."""
@@ -25,21 +28,44 @@ class Entry(NamedTuple):
     dtype: np.dtype[Any] | None
     """None for a type that cannot be loaded."""
     dtype_name: str
-    open: Callable[[], AbstractContextManager[IO[bytes]]]
-    """A stream that stands at the first element."""
-    column_major: bool = False
+    chunks: Chunks
 
-    def chunks(self, target: Array) -> Iterator[tuple[Array, Array]]:
-        """Small parts of `target`, which has this shape, each with the values that belong there."""
-        assert self.dtype is not None
-        with self.open() as stream:
-            limit = _CHUNK_BYTES // self.dtype.itemsize
-            for part in pieces(target.T if self.column_major else target, limit):
-                nbytes = part.size * self.dtype.itemsize
+
+def streamed(
+    opener: Callable[[], AbstractContextManager[IO[bytes]]],
+    dtype: np.dtype[Any] | None,
+    column_major: bool = False,
+) -> Chunks:
+    """The chunks of a stream, which `opener` gives standing at the first element."""
+
+    def chunks(target: Array) -> Iterator[tuple[Array, Array]]:
+        assert dtype is not None
+        with opener() as stream:
+            for part in pieces(
+                target.T if column_major else target, _CHUNK_BYTES // dtype.itemsize
+            ):
+                nbytes = part.size * dtype.itemsize
                 raw = stream.read(nbytes)
                 if len(raw) < nbytes:
                     raise CheckpointError("the file ends before its values do")
-                yield part, np.frombuffer(raw, self.dtype).reshape(part.shape)
+                yield part, np.frombuffer(raw, dtype).reshape(part.shape)
+
+    return chunks
+
+
+def in_memory(name: str, data: object) -> Entry:
+    """The entry for an array, or for any library's tensor."""
+    try:
+        array = sources.as_array(data, name)
+    except DtypeError:  # It is an error only if it is not ignored.
+        return Entry((), None, type(data).__name__, lambda target: iter(()))
+    limit = _CHUNK_BYTES // array.itemsize
+    return Entry(
+        array.shape,
+        array.dtype if array.dtype.kind != "V" or array.dtype.name == "bfloat16" else None,
+        array.dtype.name,
+        lambda target: zip(pieces(target, limit), pieces(array, limit), strict=True),
+    )
 
 
 class Contents(NamedTuple):

@@ -18,6 +18,7 @@ from shaped.tensor.ops.tracing import detach
 from shaped.tensor.value import Value
 
 SAFETENSORS, NPZ = ".safetensors", ".npz"
+_LONGEST_NAME = 255
 
 
 class FileError(CheckpointError, OSError):
@@ -71,7 +72,7 @@ def _single(path: Path, stack: ExitStack) -> Contents:
     file = _open(path, stack)
     head = file.read(64)
     file.seek(0)
-    if head[8:9] == b"{":  # This comes first, since a header's length can look like a signature.
+    if safetensors.starts(head):  # It comes first, since a length can look like a signature.
         kind, contents = SAFETENSORS, safetensors.read(file)
     elif head.startswith(b"PK"):
         from shaped.nn.weights import npz  # zipfile is slow to import.
@@ -93,6 +94,7 @@ def _shards(index: Path, stack: ExitStack) -> Contents:
     for shard in places.values():
         if (
             not isinstance(shard, str)
+            or len(shard) > _LONGEST_NAME
             or not shard.isprintable()
             or os.path.basename(shard) != shard
         ):
@@ -127,6 +129,8 @@ def write(
     with _about(path):
         if kind not in (SAFETENSORS, NPZ):
             raise CheckpointError(f"the name must end in {SAFETENSORS} or {NPZ}")
+        if path.exists() and not path.is_file():  # Renaming would put a file in a pipe's place.
+            raise CheckpointError("it is not a regular file")
         with atomic.replacing(path) as file:
             if kind == NPZ:
                 from shaped.nn.weights import npz

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from shaped.dims import describe
-from shaped.dtypes import Floating, Integer
+from shaped.dtypes import Floating, Integer, bool_
 from shaped.errors import CheckpointError, OutOfMemory
 from shaped.ir import memory
 from shaped.nn.weights.entries import Array, Entry, brief
@@ -16,6 +16,8 @@ from shaped.tensor.filling import filled
 from shaped.tensor.spec import Spec
 
 _MAX_LISTED = 1000
+_KINDS = {Floating: "fV", Integer: "iu", bool_: "b"}
+"""NumPy's kinds of dtype that may become each family. A bfloat16 is of the kind V."""
 
 
 class Target(Protocol):
@@ -102,7 +104,9 @@ def _compare(source: Source, spec: Spec, convert: bool, problems: Problems) -> N
     """Note if an entry has the wrong shape for `spec`, or a dtype that is not to become its."""
     name, entry, transposed = source
     shape = _swapped(entry.shape) if transposed else entry.shape
-    if shape != spec.layout.sizes:
+    # As in PyTorch, whose layers keep some single numbers with an axis.
+    single = shape == (1,) and not spec.shape
+    if shape != spec.layout.sizes and not single and entry.dtype is not None:
         given = f"{brief(shape)} once transposed" if transposed else f"{brief(shape)} in the file"
         hint = ""
         if _swapped(shape) == spec.layout.sizes:
@@ -110,13 +114,7 @@ def _compare(source: Source, spec: Spec, convert: bool, problems: Problems) -> N
         problems.add(
             "of another shape", f"{name}: {given}, {describe(spec.shape)} in the model{hint}"
         )
-    kinds = (
-        "fV"
-        if issubclass(spec.dtype, Floating)
-        else "iu"
-        if issubclass(spec.dtype, Integer)
-        else "b"
-    )
+    kinds = next(kinds for family, kinds in _KINDS.items() if issubclass(spec.dtype, family))
     exact = entry.dtype == spec.dtype.type
     if entry.dtype is None or not (exact or (convert and entry.dtype.kind in kinds)):
         line = f"{name}: {brief(entry.dtype_name)} in the file, {spec.dtype.__name__} in the model"
@@ -154,6 +152,7 @@ def _read(sources: Sequence[Source], spec: Spec, array: Array) -> None:
 def _chunks(source: Source, array: Array, spec: Spec) -> Iterator[tuple[Array, Array]]:
     """Parts of `array`, each with its values in the dtype of `spec`."""
     target = array.mT if source.transposed and array.ndim > 1 else array
+    target = target.reshape(source.entry.shape) if not array.ndim else target
     try:
         for part, values in source.entry.chunks(target):
             yield part, _converted(values, spec)
@@ -176,7 +175,10 @@ def _converted(values: Array, spec: Spec) -> Array:
 
 
 def commit(staged: Staged) -> None:
-    """Give each variable its new buffer, and the old ones back to the system. This cannot fail."""
+    """Give each variable its new buffer, and the old ones back to the system.
+
+    This cannot fail, and may be repeated.
+    """
     for variable, data in staged.items():
         variable._rebind(data, variable._spec)
     for device in {variable._spec.device for variable in staged}:

@@ -19,6 +19,9 @@ _BY_START = {
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
     b"<!doctype html": "a web page, perhaps from a download that failed",
     b"<!DOCTYPE html": "a web page, perhaps from a download that failed",
+    **dict.fromkeys(
+        (b'{"', b"{\n", b"{\r"), "JSON text. If it is an index of shards, end its name in .json"
+    ),
     b"<html": "a web page, perhaps from a download that failed",
 }
 

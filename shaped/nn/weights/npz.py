@@ -17,9 +17,16 @@ from numpy.lib import format as npy
 from shaped.dtypes import bf16
 from shaped.errors import CheckpointError
 from shaped.nn.weights import foreign
-from shaped.nn.weights.entries import Contents, Entry, Stored, brief, is_shape
+from shaped.nn.weights.entries import Contents, Entry, Stored, brief, is_shape, streamed
 
-_MAX_HEADER_BYTES = 4096
+_MAX_HEADER_BYTES = 10_012
+"""What `np.load` allows, after the magic string, the version and the length."""
+
+_HEADER_READERS = {
+    (1, 0): npy.read_array_header_1_0,
+    (2, 0): npy.read_array_header_2_0,
+    (3, 0): npy.read_array_header_2_0,  # It differs only in the encoding of a record's names.
+}
 
 _DAMAGE = (
     zipfile.BadZipFile, zlib.error, EOFError, OSError, OverflowError, RuntimeError,
@@ -62,21 +69,24 @@ def _entry(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:
         )
     with archive.open(member) as stream:
         head = io.BytesIO(stream.read(_MAX_HEADER_BYTES))
-    first = npy.read_magic(head) == (1, 0)
+    if (version := npy.read_magic(head)) not in _HEADER_READERS:
+        raise ValueError(f"the .npy format has no version {version[0]}.{version[1]}")
     with warnings.catch_warnings(action="ignore"):  # About how an old header is spelled.
-        shape, column_major, dtype = (
-            npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        )(head)
-    opener = functools.partial(_at, archive, member, head.tell())
+        try:
+            shape, column_major, dtype = _HEADER_READERS[version](head)
+        except MemoryError:  # How Python's parser says that it has gone too deep.
+            raise ValueError("its header is too deeply nested") from None
     if not is_shape(shape):
         raise ValueError(f"it claims the shape {shape}")
-    if dtype.hasobject:
-        return Entry(shape, None, "pickled objects", opener)
-    if math.prod(shape) * dtype.itemsize != (nbytes := member.file_size - head.tell()):
+    nbytes = member.file_size - head.tell()
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize != nbytes:
         raise ValueError(f"it has {nbytes:,} bytes, which is wrong for {dtype} of shape {shape}")
     if dtype == np.dtype("V2"):  # How NumPy writes a bfloat16, which it does not know.
-        return Entry(shape, np.dtype(bf16.type), "bfloat16", opener, column_major)
-    return Entry(shape, dtype if dtype.kind in "fiub" else None, dtype.name, opener, column_major)
+        dtype = np.dtype(bf16.type)
+    known = dtype if dtype.kind in "fiub" or dtype.name == "bfloat16" else None
+    opener = functools.partial(_at, archive, member, head.tell())
+    name = "pickled objects" if dtype.hasobject else dtype.name
+    return Entry(shape, known, name, streamed(opener, known, column_major))
 
 
 @contextmanager

@@ -17,7 +17,7 @@ import numpy as np
 
 from shaped.dtypes import bf16
 from shaped.errors import CheckpointError
-from shaped.nn.weights.entries import Contents, Entry, Stored, brief, is_shape
+from shaped.nn.weights.entries import Contents, Entry, Stored, brief, is_shape, streamed
 
 MAX_JSON_BYTES = 16 << 20
 """Room for over 100,000 entries."""
@@ -31,6 +31,11 @@ _TYPES = {
 _CODES = {name: code for code, name in _TYPES.items()}
 
 
+def starts(head: bytes) -> bool:
+    """Whether a file's first bytes are a length and a JSON object, which may follow padding."""
+    return head[8:9] == b"{" or (head[4:8] == bytes(4) and head[8:9].isspace())
+
+
 def read(file: IO[bytes]) -> Contents:
     """The header, once all that it claims has been checked against the size of the file."""
     size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
@@ -38,8 +43,9 @@ def read(file: IO[bytes]) -> Contents:
         raise CheckpointError(
             f"it is truncated or damaged: its header claims {length:,} bytes, of {size:,} in all"
         )
-    header = parse("its header", file, length)
-    metadata = header.pop(_METADATA, None) or {}
+    header = parse("its header", file, length, "utf-8")
+    if (metadata := header.pop(_METADATA, None)) is None:
+        metadata = {}
     if not isinstance(metadata, dict) or not all(isinstance(x, str) for x in metadata.values()):
         raise CheckpointError("its metadata is not a table of strings")
 
@@ -57,12 +63,14 @@ def read(file: IO[bytes]) -> Contents:
     return Contents({name: entry for name, (entry, _) in described.items()}, metadata)
 
 
-def parse(what: str, file: IO[bytes], length: int) -> dict[str, Any]:
-    """The JSON object in the next `length` bytes."""
+def parse(what: str, file: IO[bytes], length: int, encoding: str | None = None) -> dict[str, Any]:
+    """The JSON object in the next `length` bytes, by default in any of JSON's encodings."""
     if length > MAX_JSON_BYTES:
         raise CheckpointError(f"{what} has {length:,} bytes, over the limit of {MAX_JSON_BYTES:,}")
     try:
-        table = json.loads(file.read(length), object_pairs_hook=_without_repeats)
+        raw = file.read(length)
+        text = raw.decode(encoding) if encoding else raw
+        table = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{what} is not valid JSON: {error}") from None
     if not isinstance(table, dict):
@@ -91,8 +99,8 @@ def _entry(name: str, fields: object, file: IO[bytes], base: int) -> tuple[Entry
                         f"{brief(name)} has {stop - start:,} bytes, which is wrong for {code} of "
                         f"shape {brief(tuple(shape))}"
                     )
-            opener = functools.partial(_at, file, base + start)
-            return Entry(tuple(shape), dtype, _TYPES.get(code, code), opener), (start, stop)
+            chunks = streamed(functools.partial(_at, file, base + start), dtype)
+            return Entry(tuple(shape), dtype, _TYPES.get(code, code), chunks), (start, stop)
     raise CheckpointError(f"its header gives {brief(name)} no valid dtype, shape and data_offsets")
 
 

@@ -8,9 +8,12 @@ from typing import NamedTuple, TypeAlias
 
 from shaped import dtypes
 from shaped.dtypes import Number
+from shaped.errors import ShapeError
 from shaped.shapes import einsum as notation
+from shaped.shapes.axes import MAX_RANK
 from shaped.shapes.einsum import Label, Labels
 from shaped.tensor.ops import arithmetic, reductions
+from shaped.tensor.ops.conversion import astype
 from shaped.tensor.ops.creation import arange
 from shaped.tensor.ops.gathering import pick
 from shaped.tensor.ops.products import matmul
@@ -97,10 +100,16 @@ class _Planner:
             others = [term.labels for i, term in enumerate(terms) if i not in pair]
             return set(result).union(*others)
 
-        def size(pair: tuple[int, int]) -> int:
-            return self.count(needed(pair) & {*terms[pair[0]].labels, *terms[pair[1]].labels})
+        def kept(pair: tuple[int, int]) -> set[Label]:
+            return needed(pair) & {*terms[pair[0]].labels, *terms[pair[1]].labels}
 
-        i, j = pair = min(itertools.combinations(range(len(terms)), 2), key=size)
+        def cost(pair: tuple[int, int]) -> tuple[bool, int]:
+            return len(labels := kept(pair)) > MAX_RANK, self.count(labels)
+
+        i, j = pair = min(itertools.combinations(range(len(terms)), 2), key=cost)
+        if (rank := len(kept(pair))) > MAX_RANK:
+            problem = f"the product of two operands has rank {rank}, over the limit of {MAX_RANK}"
+            raise ShapeError("einsum", problem)
         rest = [term for position, term in enumerate(terms) if position not in pair]
         return [self.product(terms[i], terms[j], needed(pair)), *rest]
 
@@ -115,9 +124,8 @@ class _Planner:
         shape = self.shape(labels)
         if not rows and not columns:
             # A matrix product for each element of the result would be all overhead.
-            b = self.ordered(b, a.labels)
-            both = _Term(a.labels, lambda xs: arithmetic.mul(a.compute(xs), b.compute(xs)))
-            return self.summed(both, needed)
+            b, axes = self.ordered(b, a.labels), tuple(map(a.labels.index, inner))
+            return _Term(batch, lambda xs: _dot(a.compute(xs), b.compute(xs), axes))
         left, right = self.matrices(a, batch, rows, inner), self.matrices(b, batch, inner, columns)
         return _Term(labels, lambda xs: regrouped(matmul(left(xs), right(xs)), shape))
 
@@ -125,10 +133,20 @@ class _Planner:
         self, term: _Term, batch: Labels, rows: Labels, columns: Labels
     ) -> Callable[[tuple[Value, ...]], Value]:
         # Batch axes are merged only beyond the rank that a tensor can have, as merging may copy.
-        lead = self.shape(batch) if len(batch) <= 4 else (self.count(batch),)
+        lead = self.shape(batch) if len(batch) <= MAX_RANK - 2 else (self.count(batch),)
         shape = (*lead, self.count(rows), self.count(columns))
         ordered = self.ordered(term, (*batch, *rows, *columns)).compute
         return lambda operands: regrouped(ordered(operands), shape)
+
+
+def _dot(a: Value, b: Value, axes: tuple[int, ...]) -> Value:
+    """The sum of the products along `axes`. Those of a half type are not rounded before that."""
+    if not axes:
+        return arithmetic.mul(a, b)
+    dtype = a._spec.dtype
+    if (wide := dtypes.compute_type(dtype)) is not dtype:
+        return astype(_dot(astype(a, wide), astype(b, wide), axes), dtype)
+    return reductions.sum(arithmetic.mul(a, b), axes)
 
 
 def _diagonal(kept: int, dropped: int, x: Value) -> Value:

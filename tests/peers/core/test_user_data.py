@@ -5,14 +5,13 @@ import re
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
 from scipy import sparse
 
-from shaped import Cpu, DtypeError, bf16, bool_, f32, f64, i32, i64, u8
+from shaped import Cpu, DtypeError, bf16, bool_, f32, f64, i32, i64, nn, u8
 
 BIG = 2**62 + 1
 COLUMNS = {"id": [BIG, 2], "weight": [1.0, 3.0], "seen": [True, False]}
@@ -32,7 +31,6 @@ GOOD = {
     "arrow slice": (pa.array([None, True, False])[1:], None, bool_, [True, False]),
     "arrow chunks": (pa.chunked_array([[1], [2]]), None, i64, [1, 2]),
     "arrow table": (pa.table(COLUMNS), i64, i64, ROWS),
-    "polars frame": (pl.DataFrame(COLUMNS), i64, i64, ROWS),
     "image": (Image.new("RGB", (2, 1), (1, 2, 3)), None, u8, [[[1, 2, 3]] * 2]),
     "one-bit image": (Image.new("1", (2, 1), 255), f32, f32, [[1, 1]]),
     "big-endian image": (Image.new("I;16B", (1, 1), 300), i32, i32, [[300]]),
@@ -64,7 +62,6 @@ BAD = {
     "frame": (pd.DataFrame({"age": [1, None]}).convert_dtypes(), "data['age'] has missing"),
     "arrow": (pa.array([1, None]), "missing values"),
     "arrow table": (pa.table({"age": [1.5, None]}), "data['age'] has missing"),
-    "polars": (pl.DataFrame({"age": [1, None]}), "data['age'] has missing"),
     "text": (pd.DataFrame({"a": [1], "b": ["1"]}), "not text, in data['b']"),
     "dates": (pd.Series(pd.to_datetime(["2020"])), "not datetime64"),
     "column of lists": (pd.Series([[1, 2]]), "object array of list"),
@@ -84,3 +81,12 @@ def test_the_cause_is_named(name):
 def test_a_lazily_negated_tensor_does_not_lose_its_sign():
     with pytest.raises(BufferError, match="resolve_neg"):
         Cpu().tensor(torch.tensor([1 + 2j]).conj().imag)
+
+
+def test_a_pytorch_state_dict_loads():
+    theirs = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2), torch.nn.PReLU())
+    theirs(x := torch.randn(5, 3))
+    ours = nn.Linear(3, 2) >> nn.BatchNorm1d(2) >> nn.PReLU()
+    ours.load(theirs.bfloat16().state_dict())
+    expected = theirs.float().eval()(x).detach()
+    np.testing.assert_allclose(ours(Cpu().tensor(x)).numpy(), expected, atol=1e-5)
