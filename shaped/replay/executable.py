@@ -9,7 +9,7 @@ from shaped.ir.backend import HostWork, Kernel
 from shaped.ir.interrupts import Change
 from shaped.ir.memory import Buffer
 from shaped.ir.primitives import SCRATCH, Gather, Map, MatmulThen, Program, Ref, Scatter, Step
-from shaped.replay import arena, fusion, simplify
+from shaped.replay import arena, batches, fusion, simplify
 from shaped.replay.graph import Live, Node, Number, Storage, Use, survey
 
 
@@ -23,10 +23,11 @@ class Executable:
         )
         self._wanted = set(wanted)
         self._writer = {x: at for at, node in enumerate(self.nodes) for x in node.outputs}
-        self._last_reader = {x: at for at, node in enumerate(self.nodes) for x, _ in node.inputs}
-        self.inputs = [
-            x for x in dict.fromkeys((*self._last_reader, *wanted)) if x not in self._writer
-        ]
+        self._readers: dict[Storage, list[int]] = {}
+        for at, node in enumerate(self.nodes):
+            for storage, _ in node.inputs:
+                self._readers.setdefault(storage, []).append(at)
+        self.inputs = [x for x in dict.fromkeys((*self._readers, *wanted)) if x not in self._writer]
 
         self._segments: list[_Segment] = []
         end = 0
@@ -35,10 +36,14 @@ class Executable:
             end += len(members)
             written = (x for node in members for x in node.outputs)
             escaping = [
-                x for x in written if x in self._wanted or self._last_reader.get(x, 0) >= end
+                x for x in written if x in self._wanted or self._readers.get(x, [0])[-1] >= end
             ]
             self._segments.append(_Segment(members, escaping))
         self._allocators = [pair for segment in self._segments for pair in segment.allocators]
+        self._batch_start: list[int] = []
+        """For each node, the first of those that may run at the same time as it."""
+        for batch in (batch for segment in self._segments for batch in segment.batches):
+            self._batch_start += [len(self._batch_start)] * len(batch)
         last_start = end - len(self._segments[-1].nodes) if self._segments else 0
         risky = (at for at, node in enumerate(self.nodes) if _can_fail(node))
         self._last_risk = max([last_start - 1, *risky])
@@ -47,14 +52,14 @@ class Executable:
     def can_overwrite(self, old: Storage, new: Storage) -> bool:
         """Whether `new` may be written into the buffer of `old`.
 
-        Nothing may read `old` afterwards, and nothing may fail afterwards, since a call that raises
-        must leave every variable as it was.
+        Nothing else may read `old` meanwhile or afterwards, and nothing may fail afterwards, since
+        a call that raises must leave every variable as it was.
         """
         at = self._writer.get(new)
         if (
             at is None
             or old in self._wanted
-            or self._last_reader.get(old, 0) > at
+            or any(at != other >= self._batch_start[at] for other in self._readers.get(old, ()))
             or at <= self._last_risk
         ):
             return False
@@ -115,6 +120,7 @@ class _Segment:
 
     def __init__(self, nodes: Sequence[Node], escaping: Sequence[Storage]) -> None:
         self.nodes, first = nodes, nodes[0]
+        self.batches = batches.grouped(nodes, set(escaping))
         self._slots: list[Use] = []
         self._numbers: list[Number] = []
         if isinstance(first.primitive, HostWork):
@@ -146,12 +152,13 @@ class _Segment:
                 return Ref(SCRATCH, offsets[use.storage] + use.offset)
             return Ref(slots.setdefault(use.storage, len(slots)), use.offset)
 
-        steps = []
-        for node in self.nodes:
+        def step(node: Node) -> Step:
             places = tuple(map(place, (*node.inputs, *map(Use, node.outputs))))
             numbers = range(len(self._numbers), len(self._numbers) + len(node.numbers))
-            steps.append(Step(node.primitive, places, tuple(numbers)))
             self._numbers += node.numbers
+            return Step(node.primitive, places, tuple(numbers))
+
+        steps = [batches.as_one(list(map(step, batch))) for batch in self.batches]
         self._slots = list(map(Use, slots))
         return Program(tuple(steps), size)
 

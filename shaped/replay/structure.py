@@ -3,8 +3,8 @@
 import inspect
 import operator
 from collections.abc import Callable, Collection, Iterator
-from types import CodeType
-from typing import Any
+from types import CodeType, FunctionType
+from typing import Any, cast
 
 from shaped.ir.memory import Buffer
 from shaped.nn import tree
@@ -62,12 +62,16 @@ class Structure:
             self._watch_items(_Attributes(root), {name: getattr(root, name) for name in names})
 
     def watch_names(self, function: Callable[..., object]) -> None:
-        """Remember the modules and optimizers that a function names from outside itself."""
+        """Remember the modules and optimizers that a function names from outside itself.
+
+        So too for the functions of its own module that it names.
+        """
         if inspect.ismethod(function):
             self.watch(function.__self__)
         inner = inspect.unwrap(getattr(function, "__func__", function))
-        if not inspect.isfunction(inner):
+        if not inspect.isfunction(inner) or id(inner) in self._seen:
             return
+        self._seen[id(inner)] = inner
         places: list[tuple[Any, str]] = [(inner.__globals__, x) for x in _names(inner.__code__)]
         places += [(_Attributes(cell), "cell_contents") for cell in inner.__closure__ or ()]
         for holder, key in places:
@@ -77,6 +81,8 @@ class Structure:
                 continue
             if any(isinstance(part, _WIRING) for part in _parts(value)):
                 self._remember(holder, key, value)
+            elif helper := _defined_beside(inner, value):
+                self.watch_names(helper)
 
     def forget_unread(self, constants: Collection[Buffer]) -> None:
         """Stop watching tensors that the call did not read, such as a growing list of losses."""
@@ -113,6 +119,14 @@ def _parts(value: object, depth: int = 8) -> Iterator[Any]:
     elif isinstance(value, list | tuple | dict) and depth:
         for member in value.values() if isinstance(value, dict) else value:
             yield from _parts(member, depth - 1)
+
+
+def _defined_beside(function: FunctionType, value: object) -> FunctionType | None:
+    """`value`, without a decorator such as `jit`, if it is a function of the same module."""
+    if callable(value):  # It may be anything, so none of its own code is run.
+        value = inspect.getattr_static(value, "__wrapped__", value)
+    beside = isinstance(value, FunctionType) and value.__globals__ is function.__globals__
+    return cast("FunctionType", value) if beside else None
 
 
 def _names(code: CodeType) -> set[str]:

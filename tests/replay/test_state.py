@@ -8,6 +8,8 @@ import pytest
 
 import shaped
 from shaped import Cpu, Err, OutOfMemory, TapeError, f32, f64, nn, optim
+from shaped.backends import Program
+from shaped.backends.numpy import NumpyBackend
 
 
 class Trainer:
@@ -258,3 +260,54 @@ def test_memory_is_flat(dev):
             t.step(*batch)
         sizes.append(dev.memory_in_use)
     assert sizes[2] <= sizes[1]
+
+
+def test_a_model_that_a_helper_names_is_rebound():
+    model, x = nn.Linear(2, 1, bias=False), Cpu().ones((2,))
+
+    def predict(x):
+        return model(x)
+
+    inner = shaped.jit(lambda x: predict(x))
+    outer = shaped.jit(lambda x: inner(x))
+    outer(x)
+    model = nn.Linear(2, 1, bias=False)
+    assert outer(x).sum().item() == pytest.approx(model.weight.numpy().sum())
+
+
+class Shuffling(NumpyBackend):
+    """Runs independent steps backwards, as a backend that batches them may."""
+
+    def __init__(self):
+        super().__init__()
+        self.batches = []
+
+    def flatten(self, program):
+        if program.independent:
+            self.batches.append(len(program.steps))
+            program = Program(program.steps[::-1], program.scratch)
+        return super().flatten(program)
+
+
+def test_a_replayed_update_is_one_batch():
+    backend = Shuffling()
+    ours, eager = Trainer(shaped.Device(backend), shaped.jit), Trainer(Cpu(), lambda f: f)
+    for trainer in ours, eager:
+        shaped.seed(2)
+        trainer.train()
+    assert_alike(ours, eager)
+    assert sum(size >= len(ours.model.parameters()) for size in backend.batches) == 2
+
+
+def test_no_member_of_a_batch_overwrites_what_another_reads():
+    device = shaped.Device(Shuffling())
+    a, b = nn.Buffer(device.full((2,), 1.0)), nn.Buffer(device.full((2,), 0.0))
+
+    @shaped.jit
+    def shift(x):
+        b.assign(a + 1.0)
+        a.assign(x * 2.0)
+
+    for value in 3.0, 4.0, 5.0:
+        shift(device.full((2,), value))
+    assert (a.tolist(), b.tolist()) == ([10, 10], [9, 9])
