@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, replace
 from typing import NamedTuple, TypeAlias
@@ -16,6 +17,7 @@ from shaped.shapes.sliding import Patch, Slides
 
 TILE_BYTES = 64 << 20
 """How large a composite lets its intermediate results grow before it works in tiles."""
+_MANY_TILES = 512
 
 Box: TypeAlias = tuple[range, ...]
 
@@ -224,12 +226,17 @@ class Assembler:
 
 
 def tiles(sizes: Sequence[int], bytes_each: int, limit: int | None = None) -> Iterator[Box]:
-    """Boxes that cover `sizes` in row-major order, each within `limit` bytes or a single point."""
-    room = (limit or TILE_BYTES) // max(bytes_each, 1)
+    """Boxes that cover `sizes` in row-major order, each within `limit` bytes or a single point.
+
+    They are larger where they would be too many, since each takes time to plan.
+    """
+    if not all(sizes):
+        return iter(())
+    room = max((limit or TILE_BYTES) // max(bytes_each, 1), math.prod(sizes) // _MANY_TILES)
     cuts = []
     for size in reversed(sizes):
         count = -(-size // max(min(room, size), 1))
-        step = -(-size // max(count, 1))
+        step = -(-size // count)
         cuts.append([range(i * step, min((i + 1) * step, size)) for i in range(count)])
-        room //= max(size, 1)
+        room //= size
     return itertools.product(*reversed(cuts))

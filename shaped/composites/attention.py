@@ -57,7 +57,7 @@ class Attention(Attending):
 
     def decompose(self) -> Program:
         code, out = Assembler("attention", self), self.views()[-1]
-        for tile in _Tile.all(self, code):
+        for tile in _Tile.all(self, code) if self.out.elements else ():
             weights = code.scratch(self.factor_type, tile.scores.sizes)
             tile.map(lambda p, drop: drop(p), [], weights)
             with code.writing(out.part(*tile.queries), self.wide) as target:
@@ -77,10 +77,11 @@ class AttentionGradient(Attending):
     def decompose(self) -> Program:
         code, wide = Assembler("attention_backward", self), self.wide
         *_, g, dq, all_dk, all_dv = self.views()
+        if not self.g.elements:
+            for gradient in (dq, all_dk, all_dv):
+                code.fill(gradient)
+            return code.program()
         with code.writing(all_dk, wide) as dk, code.writing(all_dv, wide) as dv:
-            if not self.q.sizes[-2]:
-                code.fill(dk)
-                code.fill(dv)
             for tile in _Tile.all(self, code):
                 weights, d_weights, d_scores = (
                     code.scratch(dtype, tile.scores.sizes)

@@ -21,6 +21,7 @@ from shaped.records import record
 from shaped.shapes.sliding import Patch, Slides
 
 _FEATURES = (0, 1, 2, 3, 4)
+_FAR = 64
 
 
 @record
@@ -40,9 +41,11 @@ class Convolving(Multiplying):
 
     @property
     def is_depthwise(self) -> bool:
-        """Whether each of several channels has a few filters of its own."""
+        """Whether each of several channels has a few filters, and padding that can be stored."""
         filters, channels, *_ = self.weight.sizes
-        return channels == 1 < self.groups and 0 < filters <= 4 * self.groups
+        axes = zip(self.slides, self.image.sizes[2:], strict=True)
+        near = all(max(x.before, x.after) <= size + _FAR for x, size in axes)
+        return channels == 1 < self.groups and 0 < filters <= 4 * self.groups and near
 
     def _batches(self) -> list[range]:
         batch, each = self.image.sizes[0], math.prod(self.image.sizes[1:]) * self.wide.itemsize

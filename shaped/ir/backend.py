@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from shaped.errors import OutOfMemory
 from shaped.ir.layout import Layout
 from shaped.ir.memory import Block, Buffer, Pool
 from shaped.ir.primitives import SCRATCH, Primitive, Program, Ref, Step, aligned
@@ -13,6 +14,9 @@ from shaped.records import record
 
 Kernel: TypeAlias = Callable[[Sequence[Buffer], Sequence[float]], None]
 """Runs a primitive, given its buffers (inputs, then outputs) and its Python numbers."""
+
+_MAX_SCRATCH = 2**62
+"""Beyond this, offsets into it would not fit the 64 bits that kernels have for them."""
 
 
 class Backend(ABC):
@@ -56,7 +60,12 @@ class Backend(ABC):
         if isinstance(primitive, HostWork):
             return primitive.kernel(self)
         program = primitive if isinstance(primitive, Program) else self.lower(primitive)
-        return self.build(primitive) if program is None else self.link(self.flatten(program))
+        if program is None:
+            return self.build(primitive)
+        program = self.flatten(program)
+        if program.scratch > _MAX_SCRATCH:
+            raise OutOfMemory(f"cannot allocate {program.scratch:,} bytes: no device has so many")
+        return self.link(program)
 
     def replayable(self, program: Program) -> Kernel:
         """The kernel for a whole recorded step, which is worth more preparation than one op."""

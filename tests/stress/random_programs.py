@@ -55,7 +55,7 @@ class Trial:
         results = [y]
         for step, axis in self.after:
             y = step(y, axis % y.ndim) if y.ndim and y.size else y
-        if not self.order:
+        if not self.order or not any(map(is_float, given)):
             return [y]
         grads = (y * y).mean().backward(trace=self.order == 2)
         results += [grads[x] for x in leaves if is_float(x) and x in grads]

@@ -13,7 +13,7 @@ from shaped.backends.llvm.vectors import Access, computed_as
 from shaped.composites.attention import Attending
 from shaped.dtypes import Dtype, bool_, f32, f64, i32, i64
 from shaped.formulas import attention, random
-from shaped.ir import expr, scalar
+from shaped.ir import scalar
 from shaped.ir.scalar import Scalar, where
 
 _DTYPES = {computed_as(dtype): dtype for dtype in (f32, f64, i32, i64, bool_)}
@@ -177,15 +177,10 @@ class Scores:
         self, formula: Callable[..., Scalar], *args: Value, counter: Value | None = None
     ) -> Value:
         inputs = [scalar.element(i, _DTYPES[x.type.element]) for i, x in enumerate(args)]
-        (result,) = expr.inline([formula(*inputs).expr])
         values = {x.expr: arg for x, arg in zip(inputs, args, strict=True)}
         if counter is not None:
             values[scalar.counter().expr] = counter
-        for node in expr.walk([result]):
-            if node not in values:
-                operands = [values[arg] for arg in node.args]
-                values[node] = render.operation(self.f, node, operands, self.lanes)
-        return values[result]
+        return render.expression(self.f, formula(*inputs).expr, values, self.lanes)
 
 
 class _Column:

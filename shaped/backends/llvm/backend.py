@@ -12,12 +12,14 @@ from shaped.backends.llvm import (
     long_folds,
     map_plan,
     matmul,
+    ranking,
     winograd,
     workers,
 )
 from shaped.backends.llvm.frames import CHUNK, TASKS, Launch
 from shaped.composites.attention import Attending
 from shaped.composites.convolution import Convolving
+from shaped.composites.ranking import TopK
 from shaped.errors import KernelError, bad_index
 from shaped.ir.backend import Kernel
 from shaped.ir.interrupts import Staged
@@ -59,6 +61,8 @@ class LlvmBackend(HostBackend):
                 return convolution.lower(primitive, self.threads)
             case Attending():
                 return attention.lower(primitive, self.threads)
+            case TopK():
+                return None
         return super().lower(primitive)
 
     def launch(self, primitive: Primitive) -> Launch:
@@ -82,6 +86,8 @@ class LlvmBackend(HostBackend):
                 return indexing.scatter(primitive)
             case Scan():
                 return indexing.scan(primitive)
+            case TopK():
+                return ranking.launch(primitive)
         raise KernelError(f"the native backend has no kernel for {type(primitive).__name__}")
 
     def build(self, primitive: Primitive) -> Kernel:
@@ -94,8 +100,11 @@ class LlvmBackend(HostBackend):
         # The slots: the fault word, the buffers, the scratch memory if any, and the numbers.
         first_number = 1 + buffer_count + bool(program.scratch)
         words, launches, helpers = [0, 0], [], 0
+        # A recurrence repeats a few primitives, whose identity is quicker to find than their hash.
+        distinct = {id(step.primitive): step.primitive for step in program.steps}
+        planned = {identity: self.launch(primitive) for identity, primitive in distinct.items()}
         for step in program.steps:
-            launch = self.launch(step.primitive)
+            launch = planned[id(step.primitive)]
             if launch.tasks:
                 places = [(1 + (buffer_count if i == SCRATCH else i), at) for i, at in step.buffers]
                 frame = launch.frame(places, [first_number + i for i in step.numbers], self.threads)

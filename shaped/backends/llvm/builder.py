@@ -109,6 +109,7 @@ class Function:
         self._numbers = itertools.count()
         self._declarations: dict[str, str] = {}
         self._allocations: list[str] = []
+        self._spares: dict[Type, Value] = {}
         self._lines: list[str] = []
         self._open_block = "entry"
 
@@ -198,6 +199,12 @@ class Function:
         place = Value(self, POINTER, f"%v{next(self._numbers)}")
         self._allocations.append(f"{place.name} = alloca {kind}, i64 {count}, align 64")
         return place
+
+    def spare(self, kind: Type) -> Value:
+        """Room for one value, which is the same room each time."""
+        if kind not in self._spares:
+            self._spares[kind] = self.stack(kind)
+        return self._spares[kind]
 
     def call(self, callee: str | Value, returns: Type, *args: Value) -> Value:
         """Call a function by its address, or an intrinsic or C function by its name."""

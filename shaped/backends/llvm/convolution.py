@@ -1,10 +1,11 @@
 """Bringing each convolution into the form that its kernel takes."""
 
+import itertools
 import math
 from dataclasses import replace
 
 from shaped.backends.llvm import convolution_kernels as kernels
-from shaped.backends.llvm import winograd
+from shaped.backends.llvm import depthwise, winograd
 from shaped.backends.llvm.convolution_kernels import Deposit, WeightShares
 from shaped.backends.llvm.frames import Launch
 from shaped.backends.llvm.strips import lanes_of
@@ -16,9 +17,11 @@ from shaped.composites.convolution import (
     WeightGradient,
 )
 from shaped.ir.primitives import Program
+from shaped.shapes.sliding import Slide
 
 _MAX_EXTENT = 2**30
 """Coordinates in the image are 32-bit lanes."""
+_MAX_PHASES = 16
 _STAGED_BYTES = 8 << 20
 """How much is staged at once, so that it is still in cache when it is used."""
 
@@ -26,6 +29,10 @@ _STAGED_BYTES = 8 << 20
 def lower(work: Convolving, threads: int) -> Program | None:
     """What to run in place of `work`, or None if a kernel takes it as it is."""
     if not _suits_kernels(work):
+        return work.decompose()
+    if work.is_depthwise:
+        return _depthwise(work)
+    if math.prod(work.weight.sizes[2:]) > kernels.MAX_DEPTH:
         return work.decompose()
     match work:
         case Convolution() if winograd.suits(work, work.features):
@@ -43,6 +50,8 @@ def lower(work: Convolving, threads: int) -> Program | None:
 
 def launch(work: Convolving, threads: int) -> Launch:
     """The kernel for what `lower` leaves as it is."""
+    if work.is_depthwise:
+        return depthwise.launch(work)
     match work:
         case Deposit():
             return kernels.deposit(work, threads)
@@ -55,8 +64,45 @@ def launch(work: Convolving, threads: int) -> Launch:
 def _suits_kernels(work: Convolving) -> bool:
     axes = zip(work.slides, work.image.sizes[2:], strict=True)
     extent = max(size + x.before + x.after + 64 * x.stride for x, size in axes)
-    small = math.prod(work.weight.sizes[2:]) <= kernels.MAX_DEPTH and extent < _MAX_EXTENT
-    return small and not work.is_depthwise and all(x.elements for x in work.layouts)
+    return extent < _MAX_EXTENT and all(x.elements for x in work.layouts)
+
+
+def _depthwise(work: Convolving) -> Program | None:
+    if not isinstance(work, TransposedConvolution):
+        return None if depthwise.suits(work) else work.decompose()
+    strides = [slide.stride for slide in work.slides]
+    if work.weight.sizes[0] > work.groups or math.prod(strides) > _MAX_PHASES:
+        return work.decompose()
+    # Each phase of the strides is a convolution of the features with the taps that land on it.
+    code, (features, weight, bias, image) = Assembler("conv_transpose", work), work.views()
+    for phase in itertools.product(*map(range, strides)):
+        places = map(range, phase, image.sizes[2:], strides)
+        out, (taps, slides) = (
+            image.part(None, None, *places),
+            zip(*map(_landing, work.slides, phase), strict=True),
+        )
+        if not all(taps) or not out.layout.elements:
+            code.map(total, bias, out)
+            continue
+        views = features, weight.part(None, None, *taps), *(x.permuted(1) for x in bias)
+        a, b, *offsets = (x.layout for x in views)
+        part = Convolution(a, b, out.layout, slides, work.groups, *offsets)
+        if not (_suits_kernels(part) and part.is_depthwise and depthwise.suits(part)):
+            return work.decompose()
+        code.step(part, *views, out)
+    return code.program()
+
+
+def _landing(slide: Slide, phase: int) -> tuple[range, Slide]:
+    """The taps that land on one phase of the image, last first, and their slide on the features."""
+    common = math.gcd(slide.stride, slide.dilation)
+    backwards = range(slide.kernel - 1, -1, -1)
+    for tap in backwards[: slide.stride]:
+        before, miss = divmod(slide.at(0, tap) - phase, slide.stride)
+        if not miss:
+            taps = range(tap, -1, -slide.stride // common)
+            return taps, Slide(len(taps), 1, slide.dilation // common, before)
+    return range(0), slide
 
 
 def _fills_vectors(work: Convolving) -> bool:

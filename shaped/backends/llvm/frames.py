@@ -11,11 +11,12 @@ So new sizes need no new code, and a whole program is one array of frames and on
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from shaped.backends.llvm.builder import I64, POINTER, Function, Type, Value, Variable
 from shaped.backends.llvm.rooms import ROOM_BYTES
+from shaped.ir.layout import Layout, Loop
 from shaped.ir.primitives import aligned
 
 WORD = 8
@@ -147,6 +148,32 @@ class KernelFunction(Function):
                 wraps = following.equals(size)
                 coordinate.value = self.select(wraps, self.constant(0), following)
                 carry = wraps.to("zext", "i64")
+
+
+class Nest(KernelFunction):
+    """A kernel whose words are some of its `own`, and then each loop's size and steps."""
+
+    def __init__(self, *, buffers: int, own: int, loops: int) -> None:
+        super().__init__()
+        self.bases = [self.buffer() for _ in range(buffers)]
+        self.own = self.words(own)
+        nest = [(self.word(), self.words(buffers)) for _ in range(loops)]
+        self.sizes, self.steps = [size for size, _ in nest], [steps for _, steps in nest]
+
+    @staticmethod
+    def words_of(loops: Sequence[Loop], layouts: Sequence[Layout]) -> list[int]:
+        """Each loop's size, and then its steps in bytes."""
+        words = []
+        for size, steps in loops:
+            words += [size, *(n * x.dtype.itemsize for n, x in zip(steps, layouts, strict=True))]
+        return words
+
+    def enter(self, stack: ExitStack, shared: int) -> list[Value]:
+        """Open all the loops, of which the first `shared` are tasks, and give the addresses."""
+        outer, first, last = stack.enter_context(self.tasks(self.sizes[:shared]))
+        coordinates = [*outer, stack.enter_context(self.loop(first, last))]
+        coordinates += [stack.enter_context(self.loop(0, size)) for size in self.sizes[shared:]]
+        return advanced(self.bases, coordinates, self.steps)
 
 
 def advanced(

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from shaped.backends.llvm import compiler, render, vectors
 from shaped.backends.llvm.builder import I1, VOID, Type, Value, Variable
-from shaped.backends.llvm.frames import KernelFunction, Launch, advanced
+from shaped.backends.llvm.frames import Launch, Nest
 from shaped.backends.llvm.vectors import computed_as, stored_as
 from shaped.caching import memoized
 from shaped.dtypes import Dtype, Floating, compute_type, f64, i64
@@ -49,46 +49,27 @@ def _runs(sizes: Sequence[int], layouts: Sequence[Layout]) -> tuple[list[Loop], 
 
 
 def _words(table: Layout, run: int, loops: Sequence[Loop], layouts: Sequence[Layout]) -> list[int]:
-    words = [table.sizes[-1], table.strides[-1] * table.dtype.itemsize, run]
-    for size, steps in loops:
-        words += [size, *(step * x.dtype.itemsize for step, x in zip(steps, layouts, strict=True))]
-    return words
+    own = table.sizes[-1], table.strides[-1] * table.dtype.itemsize, run
+    return [*own, *Nest.words_of(loops, layouts)]
 
 
-class _Nest(KernelFunction):
-    """A kernel whose words are three of its own, and then each loop's size and steps."""
-
-    def __init__(self, buffers: int, loops: int) -> None:
-        super().__init__()
-        self.bases = [self.buffer() for _ in range(buffers)]
-        self.own = self.words(3)
-        nest = [(self.word(), self.words(buffers)) for _ in range(loops)]
-        self.sizes, self.steps = [size for size, _ in nest], [steps for _, steps in nest]
-
-    def enter(self, stack: ExitStack, shared: int) -> list[Value]:
-        """Open all the loops, of which the first `shared` are tasks, and give the addresses."""
-        outer, first, last = stack.enter_context(self.tasks(self.sizes[:shared]))
-        coordinates = [*outer, stack.enter_context(self.loop(first, last))]
-        coordinates += [stack.enter_context(self.loop(0, size)) for size in self.sizes[shared:]]
-        return advanced(self.bases, coordinates, self.steps)
-
-    def follow(self, table: Value, place: Value, dtype: Dtype) -> Value:
-        """The address that the index at `place` selects. A wrong one ends the kernel."""
-        size, stride, _ = self.own
-        index = render.cast(self.load(Type(stored_as(dtype)), place), dtype, i64)
-        with self.when(self.compare("icmp uge", index, size)):
-            self.fault(index)
-            self.leave()
-        return table + index * stride
+def _follow(f: Nest, table: Value, place: Value, dtype: Dtype) -> Value:
+    """The address that the index at `place` selects. A wrong one ends the kernel."""
+    size, stride, _ = f.own
+    index = render.cast(f.load(Type(stored_as(dtype)), place), dtype, i64)
+    with f.when(f.compare("icmp uge", index, size)):
+        f.fault(index)
+        f.leave()
+    return table + index * stride
 
 
 @memoized()
 def _compile_gather(dtype: Dtype, index_type: Dtype, loops: int) -> int:
-    f = _Nest(3, loops)
+    f = Nest(buffers=3, own=3, loops=loops)
     run = f.own[2]
     with ExitStack() as stack:
         table, index, out = f.enter(stack, loops)
-        source = f.follow(table, index, index_type)
+        source = _follow(f, table, index, index_type)
 
         def copy_run() -> None:
             nbytes = run * dtype.itemsize
@@ -102,12 +83,12 @@ def _compile_gather(dtype: Dtype, index_type: Dtype, loops: int) -> int:
 
 @memoized()
 def _compile_scatter(dtype: Dtype, index_type: Dtype, apart: int, colliding: int) -> int:
-    f, total_type = _Nest(3, apart + colliding), compute_type(dtype)
+    f, total_type = Nest(buffers=3, own=3, loops=apart + colliding), compute_type(dtype)
     f.bases.reverse()  # The buffers come as values, index, target, and the steps the other way.
     run = f.own[2]
     with ExitStack() as stack:
         table, index, values = f.enter(stack, apart)
-        target = f.follow(table, index, index_type)
+        target = _follow(f, table, index, index_type)
 
         def add(i: Value, lanes: int) -> None:
             value = f.load(Type(stored_as(dtype), lanes), values + i * dtype.itemsize)
@@ -129,17 +110,16 @@ def scan(work: Scan) -> Launch:
     """Each task sums one row, in f64 or i64."""
     layouts, length = (work.source, work.out), work.out.sizes[-1]
     loops = coalesce(work.out.sizes[:-1], [x.strides for x in layouts]) or [Loop(1, (0, 0))]
-    size = work.out.dtype.itemsize
-    words = [length, *(x.strides[-1] * size for x in layouts)]
-    for loop in loops:
-        words += [loop.size, *(step * size for step in loop.steps)]
+    words = [length, *(x.strides[-1] * x.dtype.itemsize for x in layouts)]
+    words += Nest.words_of(loops, layouts)
     code = _compile_scan(work.out.dtype, work.exclusive, work.reverse, len(loops))
-    return Launch(code, math.prod(loop.size for loop in loops), 4 * work.out.elements, words)
+    rows = math.prod(loop.size for loop in loops) if length else 0
+    return Launch(code, rows, 4 * work.out.elements, words)
 
 
 @memoized()
 def _compile_scan(dtype: Dtype, exclusive: bool, reverse: bool, loops: int) -> int:
-    f = _Nest(2, loops)
+    f = Nest(buffers=2, own=3, loops=loops)
     length, source_step, out_step = f.own
     narrow, wide = compute_type(dtype), f64 if issubclass(dtype, Floating) else i64
     with ExitStack() as stack:

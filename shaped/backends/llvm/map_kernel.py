@@ -10,7 +10,7 @@ value is computed in the outermost of these loops that it does not vary in.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -202,7 +202,7 @@ class _MapKernel(KernelFunction):
                     grown = render.arithmetic(step, dtype, total.value, term)
                     total.value = grown if mask is None else self.select(mask, grown, total.value)
 
-            self._masked(point.left if self.variant.along else None, accumulate)
+            vectors.masked(point.left if self.variant.along else None, self.lanes, accumulate)
         for fold, step, dtype, total in each:
             value = (
                 self._across_lanes(step, dtype, total.value) if self.variant.along else total.value
@@ -216,21 +216,6 @@ class _MapKernel(KernelFunction):
             x = render.arithmetic(step, dtype, low, high)
         return self.shuffle(x, x, [0] * self.lanes)
 
-    def _masked(
-        self, count: Value | None, action: Callable[[Value | None], Sequence[Value] | None]
-    ) -> Sequence[Value]:
-        """Do `action` without a mask on a full vector, and with one on the last.
-
-        Only memory accesses are written twice, so the arithmetic is compiled once.
-        """
-        if count is None:
-            return action(None) or ()
-        return self.either(
-            count >= self.lanes,
-            lambda: action(None),
-            lambda: action(vectors.first_lanes(self, count, self.lanes)),
-        )
-
     def _read(self, which: Iterable[int], at: _Cursor) -> list[Value]:
         streams = [(i, dtype) for i in which if (dtype := self.variant.streams[i].dtype)]
 
@@ -243,7 +228,7 @@ class _MapKernel(KernelFunction):
             ]
 
         self._prefetch([i for i, _ in streams], at)
-        raw = self._masked(at.left, load) if streams else ()
+        raw = vectors.masked(at.left, self.lanes, load) if streams else ()
         return [vectors.widened(x, dtype) for x, (_, dtype) in zip(raw, streams, strict=True)]
 
     def _write(self, outputs: dict[int, Expr], at: _Cursor) -> None:
@@ -259,7 +244,7 @@ class _MapKernel(KernelFunction):
 
         if raw:
             self._prefetch(raw, at)
-            self._masked(at.left, store)
+            vectors.masked(at.left, self.lanes, store)
 
     def _prefetch(self, which: Iterable[int], at: _Cursor) -> None:
         """Only the first pass over a stream prefetches it."""

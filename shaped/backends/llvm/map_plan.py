@@ -7,6 +7,7 @@ from shaped.backends.llvm.frames import Launch
 from shaped.backends.llvm.map_kernel import Stream, Variant, compile_map
 from shaped.backends.llvm.vectors import Access
 from shaped.dtypes import f64, i64
+from shaped.errors import KernelError
 from shaped.ir.expr import FOLDS, TRANSCENDENTALS, Expr, walk
 from shaped.ir.layout import Loop
 from shaped.ir.primitives import Map
@@ -16,6 +17,11 @@ _LONG_SUM = 256
 """A lane that adds more f32 numbers than this does so in f64."""
 _STREAMED = 1 << 14
 """From this many points on, the operands do not fit the first-level cache."""
+_MAX_CYCLES, _MAX_BUFFERS = 20_000, 300
+"""A kernel of this size takes LLVM many seconds."""
+_SPILLED_BYTES = 64 << 10
+"""How much of the stack a kernel's values may take. Those of a few nodes always fit."""
+_FEW_NODES = 200
 
 
 def launch(work: Map) -> Launch:
@@ -23,8 +29,14 @@ def launch(work: Map) -> Launch:
     layouts, nodes = (*work.inputs, *work.outputs), walk(work.results)
     kept, folded = work.loops()
     kept = kept or [Loop(1, (0,) * (len(layouts) + len(work.counters)))]
-    lanes = _lanes(nodes)
     arithmetic = sum(map(_cycles, nodes))
+    held = _most_held(nodes, work.results) if len(nodes) > _FEW_NODES else 1
+    if arithmetic > _MAX_CYCLES or len(layouts) > _MAX_BUFFERS or 16 * held > _SPILLED_BYTES:
+        raise KernelError(
+            f"{work.name}: a formula of {len(nodes):,} operations on {len(work.inputs)} tensors is "
+            "too large for one kernel. Split it into several ops, or use Cpu(native=False)."
+        )
+    lanes = _lanes(nodes, held)
     across = _cost(kept[-1], lanes, arithmetic, len(layouts))
     along = bool(folded) and _cost(folded[-1], lanes, arithmetic, len(layouts), extra=16) <= across
     vector = folded[-1] if along else kept[-1]
@@ -42,7 +54,7 @@ def launch(work: Map) -> Launch:
     per_point = _cost(vector, lanes, arithmetic, len(layouts), extra=16 * along)
     streamed = math.prod(work.sizes) >= _STREAMED
     # A wide kernel takes longer to build. A row's rounding must not depend on the other rows.
-    if (streamed or along) and _can_widen(nodes, streams):
+    if (streamed or along) and len(nodes) <= _FEW_NODES and _can_widen(nodes, streams):
         lanes *= _widening(vector.size / lanes, arithmetic, along)
     variant = Variant(
         work.results,
@@ -61,15 +73,27 @@ def launch(work: Map) -> Launch:
     for size, steps in (*kept, *folded):
         words += [size, *(step * unit for step, unit in zip(steps, units, strict=True))]
 
-    rows = math.prod(loop.size for loop in kept)
+    rows = math.prod(loop.size for loop in kept) if any(x.elements for x in work.outputs) else 0
     tasks = rows if along or not rows else rows // vector.size * -(-vector.size // lanes)
     checks = (work.name, work.row_length) if any(node.op == "checked" for node in nodes) else None
     return Launch(compile_map(variant), tasks, per_point * math.prod(work.sizes), words, checks)
 
 
-def _lanes(nodes: list[Expr]) -> int:
+def _most_held(nodes: list[Expr], results: tuple[Expr, ...]) -> int:
+    """The most values that wait to be read at once. Inputs are all loaded first."""
+    last_reader = {arg: node for node in nodes for arg in node.args if arg not in results}
+    most = held = sum(not node.args and node.op != "constant" for node in nodes)
+    for node in (node for node in nodes if node.args):
+        most = max(most, held + 1)
+        held += 1 - sum(last_reader.get(x) is node and x.op != "constant" for x in set(node.args))
+    return most
+
+
+def _lanes(nodes: list[Expr], held: int) -> int:
     """Enough lanes to fill a cache line, or two registers where those are narrow."""
     nbytes = min(64, 2 * compiler.host().vector_bytes)
+    while nbytes * held > _SPILLED_BYTES:
+        nbytes //= 2
     return nbytes // (8 if any(node.dtype is f64 and node.op != "number" for node in nodes) else 4)
 
 

@@ -10,7 +10,7 @@ import math
 from dataclasses import replace
 
 from shaped.backends.llvm import map_plan, panels, thin_products
-from shaped.backends.llvm.frames import Launch
+from shaped.backends.llvm.frames import Launch, Nest
 from shaped.backends.llvm.matmul_kernel import (
     BAND,
     BLOCK_BYTES,
@@ -125,8 +125,7 @@ def launch(work: Matmul, threads: int, finish: Map | None = None) -> Launch:
         *Panels.words(dtype, n % width or width),
         *(stride * size for x in layouts for stride in x.strides[-2:]),
     ]
-    for loop in loops:
-        words += [loop.size, *(step * size for step in loop.steps)]
+    words += Nest.words_of(loops, layouts)
     if finish is not None:
         words += _finishing_words(finish, width)
     tasks, cycles = math.prod(batch) * blocks * bands, out.elements * k / lanes / 1.5

@@ -1,12 +1,12 @@
 """Scalar operations as vector instructions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from shaped.backends.llvm import math
 from shaped.backends.llvm.builder import Function, Type, Value
 from shaped.backends.llvm.vectors import computed_as
 from shaped.dtypes import Dtype, Floating, bool_, u8
-from shaped.ir.expr import TRANSCENDENTALS, Expr
+from shaped.ir.expr import TRANSCENDENTALS, Expr, inline, walk
 
 _FLOAT_BINARY = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_INTRINSICS = {
@@ -18,6 +18,15 @@ _INTEGER_BINARY = {
     "add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor",
     "shl": "shl", "shr": "lshr",
 }  # fmt: skip
+
+
+def expression(f: Function, root: Expr, leaves: Mapping[Expr, Value], lanes: int) -> Value:
+    """The value of an expression with no folds, given those of its inputs and counters."""
+    (root,), values = inline([root]), dict(leaves)
+    for node in walk([root]):
+        if node not in values:
+            values[node] = operation(f, node, [values[arg] for arg in node.args], lanes)
+    return values[root]
 
 
 def operation(f: Function, node: Expr, args: Sequence[Value], lanes: int) -> Value:

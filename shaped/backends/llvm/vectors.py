@@ -1,6 +1,7 @@
 """Moving vectors of each dtype between memory and registers."""
 
 import enum
+from collections.abc import Callable, Sequence
 
 from shaped.backends.llvm import compiler
 from shaped.backends.llvm.builder import I32, VOID, Function, Type, Value
@@ -39,6 +40,21 @@ def first_lanes(f: Function, count: Value, lanes: int) -> Value:
     """A mask of the first `count` lanes."""
     limit = f.smaller(count, lanes).to("trunc", "i32")
     return f.integers(range(lanes)) < f.splat(limit, lanes)
+
+
+def masked(
+    count: Value | None, lanes: int, action: Callable[[Value | None], Sequence[Value] | None]
+) -> Sequence[Value]:
+    """Do `action` without a mask if `count` elements fill a vector, and otherwise with one.
+
+    It is written twice, so it should hold the accesses to memory and little else.
+    """
+    if count is None:
+        return action(None) or ()
+    f = count.function
+    return f.either(
+        count >= lanes, lambda: action(None), lambda: action(first_lanes(f, count, lanes))
+    )
 
 
 def lane_offsets(f: Function, step: Value, lanes: int) -> Value:

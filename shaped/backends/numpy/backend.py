@@ -43,9 +43,10 @@ def _map(work: Map, buffers: Sequence[Buffer], numbers: Sequence[float]) -> None
 
 
 def _matmul(work: Matmul, buffers: Sequence[Buffer], numbers: Sequence[float]) -> None:
-    layouts = [layout for layout in (work.a, work.b, work.bias) if layout is not None]
+    if not work.out.elements:
+        return
     wide = compute_type(work.out.dtype).type
-    a, b, *bias = (x.astype(wide, copy=False) for x in map(view, buffers, layouts))
+    a, b, *bias = (x.astype(wide, copy=False) for x in map(view, buffers, work.layouts[:-1]))
     view(buffers[-1], work.out)[...] = a @ b + bias[0] if bias else a @ b
 
 

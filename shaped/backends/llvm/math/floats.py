@@ -142,7 +142,7 @@ def nearest_whole(x: Floats, factor: float) -> tuple[Floats, Value]:
 def from_libm(name: str, *args: Floats) -> Floats:
     """The C library's function, called on one lane at a time."""
     f, kind, size = args[0].function, args[0].value.type, args[0].format.width // 8
-    results = f.stack(kind)
+    results = f.spare(kind)
     with f.loop(0, kind.lanes) as i:
         lanes = (f.lane(x.value, i) for x in args)
         f.store(f.call(name + "f" * (size == 4), Type(kind.element), *lanes), results + i * size)

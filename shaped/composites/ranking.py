@@ -1,0 +1,40 @@
+"""Finding the first few of each row in rank."""
+
+from shaped.composites.assembly import Assembler, View, operands
+from shaped.formulas import ranking
+from shaped.ir.layout import Layout
+from shaped.ir.primitives import Primitive, Program
+from shaped.ir.scalar import Scalar, element
+from shaped.records import record
+
+
+@record
+class TopK(Primitive):
+    """The positions, along the last axis, of the elements that rank first, in that order.
+
+    The last axis of `out` says how many. Of equal elements the earlier ranks first.
+    """
+
+    source: Layout
+    out: Layout
+    largest: bool
+
+    def decompose(self) -> Program:
+        """A pass over the row for each place."""
+        code, (source, out) = Assembler("topk", self), operands(self)
+        *lead, count = out.sizes
+        dtype = ranking.key(element(0, self.source.dtype), self.largest).dtype
+        counter = (*[0] * len(lead), 1)
+        # Only the last place's keys are read again.
+        keys = [code.scratch(dtype, (*lead, 1)) for _ in range(2)]
+
+        def formula(x: Scalar, *last: Scalar) -> tuple[Scalar, Scalar]:
+            key = ranking.key(x, self.largest)
+            return ranking.after(key, *last) if last else ranking.first(key)
+
+        last: tuple[View, ...] = ()
+        for place in range(count if self.out.elements else 0):
+            found = keys[place % 2], out.part(*[None] * len(lead), range(place, place + 1))
+            code.map(formula, [source, *last], *found, folded=(len(lead),), counters=(counter,))
+            last = found
+        return code.program()
