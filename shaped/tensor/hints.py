@@ -54,7 +54,9 @@ MODULE = _table(
         "train eval": "A model is in inference mode, except inside `with model.training():`.",
         "zero_grad": _GRADIENTS,
         "requires_grad_": "Use module.freeze() and module.unfreeze().",
-        "state_dict load_state_dict": _FILES,
+        "state_dict": "Use model.parameters() | model.buffers(), or model.save(path).",
+        "load_state_dict": "Use model.load, which takes a path or a dict.",
+        "named_modules children named_children apply": "Loop over model.modules(), a dict.",
         "named_parameters named_buffers": "Use model.parameters().items(), or buffers().items().",
         "register_buffer register_parameter": "Set an attribute to an nn.Buffer or nn.Parameter.",
         "cuda cpu": _DEVICES,
@@ -94,7 +96,6 @@ NN = _table(
         "GELU": 'Use nn.AccurateGeLU(), or nn.FastGeLU() for approximate="tanh".',
         "MultiheadAttention": "Use nn.MultiHeadAttention.",
         "Upsample": "Use nn.Upscale2d.",
-        "AdaptiveAvgPool2d": "For one number from each channel, use nn.AvgPoolGlobal().",
         "CrossEntropyLoss NLLLoss nll_loss": "Use nn.cross_entropy(logits, target).",
         "BCEWithLogitsLoss BCELoss": "Use nn.bce_with_logits(logits, target).",
         "MSELoss": "Use nn.mse_loss(prediction, target).",
@@ -110,7 +111,7 @@ def _error(owner: str, name: str, hint: str) -> AttributeError:
     return AttributeError(f"{owner} has no attribute {name!r}. {hint}", name=name)
 
 
-class _Absent:
+class Absent:
     """An attribute that is not there. A subclass or an instance may still use its name."""
 
     def __init__(self, name: str, hint: str) -> None:
@@ -120,7 +121,7 @@ class _Absent:
         raise _error(owner.__name__, self._name, str(self.__doc__))
 
 
-class _Unsettable(_Absent):
+class _Unsettable(Absent):
     def __set__(self, instance: object, value: object, /) -> NoReturn:
         self.__get__(instance, type(instance))
 
@@ -132,7 +133,7 @@ def explain(kind: type, hints: Mapping[str, str], *, settable: bool = True) -> N
     """
     for name, hint in hints.items():
         if not hasattr(kind, name):
-            setattr(kind, name, (_Absent if settable else _Unsettable)(name, hint))
+            setattr(kind, name, (Absent if settable else _Unsettable)(name, hint))
     kind.__dir__ = lambda self: [  # type: ignore[method-assign, assignment, misc]
         name for name in object.__dir__(self) if name not in hints or hasattr(self, name)
     ]
