@@ -6,6 +6,7 @@ Each row has its target, and results are checked against each other before they 
 
 import copy
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -22,6 +23,7 @@ REHEARSING = "--rehearse" in sys.argv
 PLACE = "cpu" if REHEARSING else "cuda"
 TYPES = {f32: (torch.float32, 1e-4), bf16: (torch.bfloat16, 3e-2)}
 """PyTorch's dtype, and how closely the results must agree."""
+CHECKED_STEPS = 5
 
 ACTIVATIONS = {
     "relu": torch.relu,
@@ -62,10 +64,14 @@ def both(dev: shaped.Device, shape: tuple[int, ...], dtype) -> tuple[shaped.Tens
     return x, torch.from_dlpack(x)
 
 
-def compared(name: str, dtype, ours: Callable, theirs: Callable, target: float) -> Row:
-    found, wanted, tolerance = torch.from_dlpack(ours()), theirs(), TYPES[dtype][1]
-    scale = wanted.abs().max().item()
+def agree(ours: shaped.Tensor, wanted: torch.Tensor, dtype) -> None:
+    tolerance, scale = TYPES[dtype][1], wanted.abs().max().item()
+    found = torch.from_dlpack(ours)
     torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance * scale)
+
+
+def compared(name: str, dtype, ours: Callable, theirs: Callable, target: float) -> Row:
+    agree(ours(), theirs(), dtype)
     return Row(f"{name}, {dtype.__name__}", ours, {"PyTorch": (theirs, target)})
 
 
@@ -105,11 +111,71 @@ def products(dev: shaped.Device, dtype) -> Iterator[Row]:
         yield compared(name, dtype, lambda x=x: x @ x, lambda x=theirs: x @ x, 0.97)
 
 
+def with_gradients(
+    dev: shaped.Device,
+    name: str,
+    dtype,
+    shapes: list,
+    ours: Callable,
+    theirs: Callable,
+    target: float,
+) -> Row:
+    """An op and its gradients, beside PyTorch's and beside our own kernels without cuDNN."""
+    operands, peers = zip(*(both(dev, shape, dtype) for shape in shapes), strict=True)
+    weights, peer_weights = both(dev, ours(*operands).shape, dtype)
+
+    def pulled(weights: shaped.Tensor, *operands: shaped.Tensor) -> list[shaped.Tensor]:
+        traced = [x.trace() for x in operands]
+        gradients = (ours(*traced) * weights).sum().backward()
+        return [gradients[x] for x in traced]
+
+    def peer_pulled() -> tuple[torch.Tensor, ...]:
+        traced = [x.requires_grad_() for x in peers]
+        return torch.autograd.grad((theirs(*traced) * peer_weights).sum(), traced)
+
+    plain = dev if REHEARSING else shaped.Cuda(cudnn=False)
+    fast, slow = (
+        functools.partial(pulled, *(x.to(place) for x in (weights, *operands)))
+        for place in (dev, plain)
+    )
+    for found, wanted in zip([*fast(), *slow()], peer_pulled() * 2, strict=True):
+        agree(found, wanted, dtype)
+    beside = {"PyTorch": (peer_pulled, target), "`cudnn=False`": (slow, 1)}
+    return Row(f"{name}, with gradients, {dtype.__name__}", fast, beside, 2)
+
+
+def convolutions(dev: shaped.Device, dtype) -> Iterator[Row]:
+    for channels, size, groups in [(64, 56, 1), (256, 14, 1), (96, 56, 96)]:
+        shapes = [
+            (sized(64, 1), channels, *[sized(size, 2)] * 2),
+            (channels, channels // groups, 3, 3),
+        ]
+        ops = (functools.partial(x.conv2d, padding=1, groups=groups) for x in (shaped, functional))
+        name = f"3 x 3 `conv2d` of 64 x {channels} x {size} x {size}, {groups=}"
+        yield with_gradients(dev, name, dtype, shapes, *ops, 0.9)
+
+
+def attention(dev: shaped.Device) -> Iterator[Row]:
+    """Our gradient runs the forward kernel again, which the target allows for."""
+    for (batch, length), causal in itertools.product([(16, 1024), (2, 4096)], (False, True)):
+        shape = sized(batch, 1), sized(12, 2), sized(length, 64), 64
+        ours = functools.partial(shaped.attention, causal=causal)
+        theirs = functools.partial(functional.scaled_dot_product_attention, is_causal=causal)
+        name = f"`attention` of {batch} x 12 x {length} x 64, {causal=}"
+        yield with_gradients(dev, name, bf16, [shape] * 3, ours, theirs, 0.7)
+
+
 def small_ops(dev: shaped.Device) -> Iterator[Row]:
     x, theirs = both(dev, (64,), f32)
     for name, op in {"x.relu()": lambda x: x.relu(), "x + x": lambda x: x + x}.items():
         calls = functools.partial(op, x), functools.partial(op, theirs)
         yield compared(f"`{name}`, 64", f32, *calls, 1 / 1.5)._replace(queued=1000)
+
+
+def warm_up(step: Callable[[], object]) -> None:
+    """As many steps as the other contestants take when their losses are compared."""
+    for _ in range(CHECKED_STEPS):
+        step()
 
 
 def torch_step(model: torch.nn.Module, data: tuple, mode: str) -> Callable[[], torch.Tensor]:
@@ -130,11 +196,14 @@ def torch_step(model: torch.nn.Module, data: tuple, mode: str) -> Callable[[], t
         opt.step()
         return loss.detach()
 
-    if not graphed:
+    if mode != "graph":
         return step
+    if REHEARSING:
+        warm_up(step)
+        return step
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            step()
+        warm_up(step)
     torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         loss = step()
@@ -145,8 +214,8 @@ def steps(dev: shaped.Device) -> Iterator[Row]:
     mlp = mlps.MLPS[1]
     ours = mlps.shaped_step(mlp.model(), mlp.data(), dev, shaped.jit)
     eager, graph = (torch_step(mlp.torch_model(), mlp.data(), x) for x in ("eager", "graph"))
-    mlps.assert_same_losses({"shaped": ours, "PyTorch": eager})
-    np.testing.assert_allclose(float(graph()), float(ours()), rtol=1e-2)
+    mlps.assert_same_losses({"shaped": ours, "PyTorch": eager}, CHECKED_STEPS)
+    np.testing.assert_allclose(float(graph()), float(ours()), rtol=1e-4)
     peers = {"PyTorch": (eager, 4), "PyTorch in a CUDA graph": (graph, 1.1)}
     yield Row(f"{mlp.name}, AdamW step under `jit`, f32", ours, peers, 100)
 
@@ -177,16 +246,25 @@ def measured(dev: shaped.Device, row: Row) -> Iterator[tuple[str, ...]]:
 
 
 def work(dev: shaped.Device) -> Iterator[Row]:
-    for family in (activations, rows, products):
+    for family in (activations, rows, products, convolutions):
         for dtype in TYPES:
             yield from family(dev, dtype)
             dev.release_memory()
+    yield from attention(dev)
     yield from small_ops(dev)
     yield from steps(dev)
 
 
 def main() -> None:
-    dev = shaped.device(PLACE)
+    try:
+        dev = shaped.device(PLACE)
+    except shaped.DeviceUnavailable as error:
+        sys.exit(f"{error} With no GPU, --rehearse runs the script on the CPU.")
+    if not (REHEARSING or torch.cuda.is_available()):
+        sys.exit(f"PyTorch {torch.__version__} cannot use the GPU. Install a build for CUDA.")
+    # PyTorch's convolutions are given our precision and repeatability, and then their best engine.
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    torch.backends.cudnn.deterministic = torch.backends.cudnn.benchmark = True
     shaped.seed(0)
     print(
         f"{getattr(dev, 'name', 'A rehearsal')}, PyTorch {torch.__version__}, {harness.machine()}"

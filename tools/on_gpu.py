@@ -1,8 +1,9 @@
 """All that needs a GPU, in one command: python -m tools.on_gpu
 
 It runs the tests, then the kernels again under each of compute-sanitizer's checks, and then the
-benchmarks. A stage that fails does not stop the others. It needs the extras `peers` and `cuda13`
-(or `cuda12`), a PyTorch that is built for CUDA, and compute-sanitizer from the CUDA toolkit.
+benchmarks. A stage that fails does not stop the others. Run it from the root of a clone. It needs
+the extras `test`, `examples` and `cudnn13` (or `cudnn12`), a PyTorch that is built for CUDA, and
+compute-sanitizer from the CUDA toolkit.
 """
 
 import os
@@ -14,7 +15,12 @@ import shaped
 
 TESTS = "tests/peers/cuda"
 PYTEST = [sys.executable, "-m", "pytest"]
-SANITIZED = [f"{TESTS}/table", *(f"{TESTS}/test_{x}.py" for x in ("kernels", "products", "graphs"))]
+SANITIZED = [
+    f"{TESTS}/table",
+    *(f"{TESTS}/test_{x}.py" for x in ("kernels", "products", "graphs", "cudnn")),
+]
+OURS_ONLY = ["--kernel-name", "kns=shaped_"]
+"""NVIDIA's own kernels are checked only for where they reach, which depends on what we pass."""
 
 
 def stages() -> dict[str, list[str]]:
@@ -23,6 +29,7 @@ def stages() -> dict[str, list[str]]:
     checks = {
         f"compute-sanitizer's {tool}": [
             *(sanitizer, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"),
+            *([] if tool == "memcheck" else OURS_ONLY),
             # Only memcheck is quick enough for the test of four billion elements.
             *(*PYTEST, *SANITIZED, *([] if tool == "memcheck" else ["-k", "not beyond"])),
         ]

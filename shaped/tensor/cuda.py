@@ -11,7 +11,7 @@ from shaped.dtypes import Dtype, Floating, bf16
 from shaped.errors import DeviceUnavailable
 from shaped.result import twin
 from shaped.shapes.axes import check_limits
-from shaped.tensor import arrays
+from shaped.tensor import arrays, dlpack
 from shaped.tensor.device import Device
 from shaped.tensor.observing import observer
 from shaped.tensor.ops import conversion
@@ -47,7 +47,8 @@ class Cuda(Device["Cuda"]):
     """An NVIDIA GPU. Ops are queued, and the host waits for them only to read a result.
 
     `memory_limit` caps this instance's tensors, in bytes. `tf32=True` lets f32 matrix products
-    round their factors to 10 bits, for the speed of the tensor cores.
+    and convolutions round their factors to 10 bits, for the speed of the tensor cores.
+    Convolution and attention use cuDNN where it is installed, unless `cudnn=False`.
 
     Tensors of all instances with one `index` mix. Such an op runs on the first operand's that has
     one of those settings.
@@ -58,7 +59,12 @@ class Cuda(Device["Cuda"]):
     """Those that are not the defaults."""
 
     def __new__(
-        cls, index: int = 0, *, memory_limit: int | None = None, tf32: bool = False
+        cls,
+        index: int = 0,
+        *,
+        memory_limit: int | None = None,
+        tf32: bool = False,
+        cudnn: bool = True,
     ) -> "Cuda":
         for name, value in (
             ("index", index),
@@ -67,10 +73,16 @@ class Cuda(Device["Cuda"]):
             if type(value) is bool or not isinstance(value, int) or value < 0:
                 raise ValueError(f"Cuda: {name} must be an int of at least 0, not {value!r}")
         # A limit is a budget of its own. Without one, equal settings share plans and memory.
-        return (_shared if memory_limit is None else _create)(int(index), memory_limit, bool(tf32))
+        make = _shared if memory_limit is None else _create
+        return make(int(index), memory_limit, bool(tf32), bool(cudnn))
 
     def __init__(
-        self, index: int = 0, *, memory_limit: int | None = None, tf32: bool = False
+        self,
+        index: int = 0,
+        *,
+        memory_limit: int | None = None,
+        tf32: bool = False,
+        cudnn: bool = True,
     ) -> None:
         """`__new__` has done it all, since it may return an instance that is already in use."""
 
@@ -103,7 +115,8 @@ class Cuda(Device["Cuda"]):
         buffer, layout = x._data, x._spec.layout
         if copy:
             buffer, layout = self.backend.dense(buffer, layout)
-        return self.backend.capsule(buffer, layout, stream, max_version)
+        capsule = self.backend.capsule(buffer, layout, stream, max_version)
+        return dlpack.flagged(capsule, copied=copy)
 
     def _cuda_array_interface(self, x: Value) -> dict[str, Any]:
         if x._spec.dtype is bf16:
@@ -121,7 +134,7 @@ class Cuda(Device["Cuda"]):
         return functools.partial(Cuda, **self._settings), (self.index,)  # type: ignore[arg-type]
 
 
-def _create(index: int, memory_limit: int | None, tf32: bool) -> Cuda:
+def _create(index: int, memory_limit: int | None, tf32: bool, cudnn: bool) -> Cuda:
     try:
         from shaped.backends.cuda.backend import CudaBackend
     except ImportError as error:
@@ -129,8 +142,12 @@ def _create(index: int, memory_limit: int | None, tf32: bool) -> Cuda:
         raise DeviceUnavailable(f"Cuda needs CuPy, which {problem}. {INSTALL}") from None
 
     device = object.__new__(Cuda)
-    Device.__init__(device, CudaBackend(index, memory_limit, tf32))
-    settings = {"memory_limit": memory_limit, "tf32": tf32 or None}
+    Device.__init__(device, CudaBackend(index, memory_limit, tf32, cudnn))
+    settings = {
+        "memory_limit": memory_limit,
+        "tf32": tf32 or None,
+        "cudnn": None if cudnn else False,
+    }
     device._settings = {name: value for name, value in settings.items() if value is not None}
     return device
 

@@ -33,7 +33,7 @@ def device(name: str = "auto", /) -> Device:
 
 def from_dlpack(data: Any, /) -> Tensor[tuple[int, ...]]:
     """A copy of another library's tensor, on the same GPU if it is on one."""
-    if not hasattr(data, "__dlpack__"):
+    if not hasattr(type(data), "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(data).__name__} has no __dlpack__")
     kind, index = data.__dlpack_device__()
     place: Device = Cuda(int(index)) if kind == DLPACK_CUDA else Cpu()

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shaped.backends.cuda import exchange, products, slicing
+from shaped.backends.cuda import cudnn, exchange, products, slicing
 from shaped.backends.cuda.batching import batched
+from shaped.backends.cuda.calls import LibraryCall, Queue
 from shaped.backends.cuda.cublas import Cublas, Product
 from shaped.backends.cuda.driver import Gpu
 from shaped.backends.cuda.faults import Faults
@@ -18,9 +19,8 @@ from shaped.backends.cuda.graphs import Replay
 from shaped.backends.cuda.kernels.geometry import Target
 from shaped.backends.cuda.kernels.source import PACK_BYTES
 from shaped.backends.cuda.launches import Launches
-from shaped.backends.cuda.products import Gemm
 from shaped.composites.assembly import Multiplying
-from shaped.errors import OutOfMemory
+from shaped.errors import DeviceUnavailable, KernelError, OutOfMemory
 from shaped.ir.backend import Backend, Kernel
 from shaped.ir.layout import Layout
 from shaped.ir.memory import Block, Buffer
@@ -38,23 +38,28 @@ _opening = threading.Lock()
 def _open(index: int) -> tuple[Launches, Faults, Cublas]:
     """What all backends on one GPU share. With one stream, their buffers can mix."""
     gpu = Gpu(index)
-    faults = Faults(gpu)
-    launches = Launches(gpu, Target(gpu.multiprocessors, gpu.shared_bytes, faults.checker))
-    return launches, faults, Cublas(gpu)
+    try:
+        faults = Faults(gpu)
+        launches = Launches(gpu, Target(gpu.multiprocessors, gpu.shared_bytes, faults.checker))
+        return launches, faults, Cublas(gpu)
+    except (OutOfMemory, KernelError) as error:
+        raise DeviceUnavailable(f"GPU {index} could not be opened: {error}") from None
 
 
 class CudaBackend(Backend):
     """Queues its work, and waits only to download or to synchronize."""
 
-    def __init__(self, index: int = 0, memory_limit: int | None = None, tf32: bool = False) -> None:
+    def __init__(self, index: int, memory_limit: int | None, tf32: bool, use_cudnn: bool) -> None:
         super().__init__(memory_limit)
         with _opening:
             self.launches, self._faults, cublas = _open(index)
         self.gpu = self.launches.gpu
-        self.product = functools.lru_cache(_PRODUCTS_KEPT)(
+        self._product = functools.lru_cache(_PRODUCTS_KEPT)(
             lambda work: Product(cublas, work.problem(tf32))
         )
-        """What runs a `Gemm`."""
+        # It must not depend on what is free, or a resumed run could choose other engines.
+        self._workspace_limit = (memory_limit or self.gpu.memory_bytes) // 8 + 1
+        self._planner = cudnn.Planner(self.gpu, self._workspace_limit, tf32) if use_cudnn else None
         self.borrow = functools.partial(exchange.borrow, self.gpu)
         self.capsule = functools.partial(exchange.to_capsule, self.gpu)
         self.interface = functools.partial(exchange.to_interface, self.gpu)
@@ -106,10 +111,12 @@ class CudaBackend(Backend):
             case Scan():
                 return slicing.lower_scan(primitive, self.launches.target)
             case Matmul():
-                return products.lower(primitive, lambda work: self.product(work).is_supported)
+                return products.lower(primitive, lambda work: self._product(work).is_supported)
             case Multiplying():
+                if self._planner and (program := cudnn.lower(primitive, self._planner)):
+                    return program
                 # Large tiles fill the GPU, and its tensor cores are fast only on half types.
-                tile_bytes = min(_TILE_BYTES, (self.pool.limit or 8 * _TILE_BYTES) // 8 + 1)
+                tile_bytes = min(_TILE_BYTES, self._workspace_limit)
                 return replace(primitive, tile_bytes=tile_bytes, widen=False).decompose()
         return super().lower(primitive)
 
@@ -119,16 +126,22 @@ class CudaBackend(Backend):
         return super().flatten(program)
 
     def build(self, primitive: Primitive) -> Kernel:
-        if isinstance(primitive, Gemm):
-            return self._multiplier(primitive)
+        if isinstance(primitive, LibraryCall):
+            return self._caller(primitive)
         return self.launches.kernel(primitive)
 
     def replayable(self, program: Program) -> Kernel:
         return Replay(self, self.flatten(program))
 
-    def _multiplier(self, work: Gemm) -> Kernel:
-        """cuBLAS is fast only on aligned matrices, so one that is not goes through a copy."""
-        queue, stream = self.product(work).queue, self.gpu.stream
+    def queue(self, work: LibraryCall) -> Queue:
+        """What makes the call."""
+        if isinstance(work, cudnn.Execution):
+            return work.queue
+        return self._product(work).queue
+
+    def _caller(self, work: LibraryCall) -> Kernel:
+        """A buffer that is not aligned goes through a copy."""
+        queue, stream = self.queue(work), self.gpu.stream
         staged = functools.cache(lambda positions: self.compile(work.staged(positions)))
 
         def run(buffers: Sequence[Buffer], numbers: Sequence[float]) -> None:

@@ -4,23 +4,20 @@ CuPy's `RawKernel` would do both, but it always flushes subnormal numbers to zer
 does not.
 """
 
-import contextlib
 import functools
-import hashlib
-import os
-import tempfile
 from importlib import resources
-from pathlib import Path
 
 from cupy.cuda import nvrtc
 
+from shaped.backends import stored
 from shaped.backends.cuda import INSTALL
 from shaped.errors import DeviceUnavailable, KernelError
 
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 """Arithmetic is rounded as IEEE 754 says, and only an explicit `muladd` is fused."""
 
-_DIGEST_BYTES = 32
+_OLDEST_GPU = 70
+"""Volta, the first with `__grid_constant__`."""
 
 
 @functools.cache
@@ -28,13 +25,6 @@ def headers() -> dict[bytes, bytes]:
     """The text of each file that a kernel includes. None comes from the CUDA toolkit."""
     folder = resources.files("shaped.backends.cuda.kernels")
     return {name.encode(): (folder / name).read_bytes() for name in ("prelude.cuh", "hardware.cuh")}
-
-
-def cache_folder() -> Path:
-    """Where compiled kernels are kept. It can be deleted at any time."""
-    if chosen := os.environ.get("SHAPED_CACHE_DIR"):
-        return Path(chosen, "cuda")
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shaped/cuda")
 
 
 class Compiler:
@@ -45,6 +35,11 @@ class Compiler:
             version, known = nvrtc.getVersion(), nvrtc.getSupportedArchs()
         except (RuntimeError, OSError) as error:
             raise DeviceUnavailable(f"Cuda needs NVRTC. {INSTALL} ({error})") from None
+        if capability < _OLDEST_GPU:
+            raise DeviceUnavailable(
+                f"the GPU has compute capability {capability / 10}, and Cuda needs "
+                f"{_OLDEST_GPU / 10}."
+            )
         if capability < min(known):
             raise DeviceUnavailable(
                 f"the GPU has compute capability {capability / 10}, and NVRTC {version[0]} needs "
@@ -54,22 +49,12 @@ class Compiler:
         self._is_native = capability in known
         nearest = max(arch for arch in known if arch <= capability)
         self._options = (*OPTIONS, f"-arch={'sm' if self._is_native else 'compute'}_{nearest}")
-        self._settings = repr((version, self._options, headers()))
+        self._settings = version, self._options, headers()
 
     def image(self, source: str) -> bytes:
-        """What `Gpu.load` takes. A cache that is damaged or cannot be written costs only time."""
-        path = cache_folder() / hashlib.sha256((self._settings + source).encode()).hexdigest()
-        with contextlib.suppress(OSError):
-            stored = path.read_bytes()
-            if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-                return stored[_DIGEST_BYTES:]
-        image = self.compile(source)
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-                partial.write(hashlib.sha256(image).digest() + image)
-            os.replace(partial.name, path)
-        return image
+        """What `Gpu.load` takes."""
+        name = stored.digest(self._settings, source)
+        return stored.code("cuda", name, lambda: self.compile(source))
 
     def compile(self, source: str, *options: str) -> bytes:
         """`image`, without the cache."""

@@ -4,7 +4,6 @@ Names and constants are those of cublasLt.h. Its matrices are column-major.
 """
 
 import ctypes
-import importlib
 import math
 import weakref
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from ctypes import c_void_p as pointer
 from typing import Any, NamedTuple
 
 from shaped.backends.cuda import INSTALL
-from shaped.backends.cuda.driver import Gpu
+from shaped.backends.cuda.driver import Gpu, load_library
 from shaped.backends.cuda.kernels.source import PACK_BYTES
 from shaped.dtypes import Dtype, bf16, f16, f32, f64
 from shaped.errors import DeviceUnavailable, KernelError, OutOfMemory
@@ -83,8 +82,7 @@ class Problem(NamedTuple):
 def library() -> ctypes.CDLL:
     """cuBLASLt, from wherever CuPy would take it."""
     try:
-        found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublasLt")
-        return ctypes.CDLL(found.abs_path)
+        return load_library("cublasLt")
     except (ImportError, RuntimeError, OSError) as error:
         raise DeviceUnavailable(f"Cuda needs cuBLAS. {INSTALL} ({error})") from None
 

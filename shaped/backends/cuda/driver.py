@@ -1,6 +1,7 @@
 """One GPU, through CuPy: its memory, its stream, and launches. CuPy's errors stop here."""
 
 import ctypes
+import importlib
 import struct
 import threading
 from collections import deque
@@ -43,6 +44,12 @@ class _Arguments(threading.local):
 _arguments = _Arguments()
 
 
+def load_library(name: str) -> ctypes.CDLL:
+    """One of NVIDIA's libraries: the copy that is loaded, or else a wheel's or the toolkit's."""
+    found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name)
+    return ctypes.CDLL(found.abs_path)
+
+
 def _require_gpu(index: int) -> None:
     try:
         count = runtime.getDeviceCount()
@@ -83,18 +90,21 @@ class Gpu:
         """Held by work of several launches that must not be interleaved with more of its kind."""
         self._uploads: deque[tuple[cuda.Event, object]] = deque()
         try:
-            previous = runtime.getDevice() if driver.ctxGetCurrent() else None
-            runtime.setDevice(index)
-            self._context = driver.ctxGetCurrent()
-            self.queue, self._recorder = cuda.Stream(), cuda.Stream(non_blocking=True)
-            properties = runtime.getDeviceProperties(index)
-            if previous is not None:
-                runtime.setDevice(previous)
+            previous = driver.ctxGetCurrent()
+            try:
+                runtime.setDevice(index)
+                self._context = driver.ctxGetCurrent()
+                self.queue, self._recorder = cuda.Stream(), cuda.Stream(non_blocking=True)
+                properties = runtime.getDeviceProperties(index)
+            finally:
+                if previous:
+                    driver.ctxSetCurrent(previous)
         except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
             raise DeviceUnavailable(f"GPU {index} could not be opened: {error}") from None
         self.stream = self.queue.ptr
         self.name: str = properties["name"].decode()
         self.capability: int = 10 * properties["major"] + properties["minor"]
+        self.memory_bytes: int = properties["totalGlobalMem"]
         self.multiprocessors: int = properties["multiProcessorCount"]
         self.shared_bytes: int = properties["sharedMemPerBlockOptin"] // 2 - _STATIC_SHARED_BYTES
         """What a block may ask for, so that two still fit a multiprocessor."""
@@ -129,10 +139,11 @@ class Gpu:
 
     def write(self, address: int, array: NDArray[Any]) -> None:
         """Queue a dense copy of `array`, which may be changed as soon as this returns."""
+        # The driver reads pageable memory before it returns. But `array` could be page-locked.
         with self.current():
-            pinned = self._pinned(array.nbytes)
+            pinned, is_small = self._pinned(array.nbytes), array.nbytes < _PINNED_SIZES.start
             if pinned is None:
-                dense = np.ascontiguousarray(array)
+                dense = np.array(array, order="C", copy=is_small or None)
             else:
                 dense = np.ndarray(array.shape, array.dtype, memoryview(pinned))
                 dense[...] = array
@@ -142,6 +153,8 @@ class Gpu:
                 with self.lock:
                     done = self.queue.record(cuda.Event(disable_timing=True))
                     self._uploads.append((done, pinned))
+            elif not is_small:
+                self.queue.synchronize()
 
     def _pinned(self, nbytes: int) -> cuda.PinnedMemoryPointer | None:
         """Page-locked memory, which the GPU can read while the host goes on."""

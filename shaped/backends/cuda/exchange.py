@@ -53,9 +53,9 @@ def borrow(gpu: Gpu, data: Any) -> tuple[Buffer, Layout] | NDArray[Any] | None:
 
     What a kernel here could not read comes as a host array instead.
     """
-    by_dlpack = (
-        hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] in _DLPACK_DEVICES
-    )
+    # The type is asked, since a data frame would answer for its columns.
+    speaks_dlpack = hasattr(type(data), "__dlpack_device__")
+    by_dlpack = speaks_dlpack and data.__dlpack_device__()[0] in _DLPACK_DEVICES
     if not by_dlpack and not hasattr(data, "__cuda_array_interface__"):
         return None
     with gpu.current(), gpu.queue:

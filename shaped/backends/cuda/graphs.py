@@ -2,18 +2,17 @@
 
 A graph fixes the arguments of its launches, but a program's numbers and some of its addresses
 change from call to call. Kernels that take those read them from a table, which is uploaded before
-each replay. cuBLAS cannot, so it is given copies at addresses that stay.
+each replay. cuBLAS and cuDNN cannot, so they are given copies at addresses that stay.
 """
 
-import functools
 import struct
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from shaped.backends.cuda.calls import LibraryCall
 from shaped.backends.cuda.kernels.source import PACK_BYTES
-from shaped.backends.cuda.products import Gemm
 from shaped.ir.memory import Buffer
 from shaped.ir.primitives import SCRATCH, Program, Ref, Step
 
@@ -42,7 +41,7 @@ class Replay:
         # The table and the scratch memory serve one call at a time.
         with backend.gpu.lock:
             if self._last is None:
-                # Nothing is known to move yet, and cuBLAS can load its kernels outside a capture.
+                # Nothing is known to move yet, and libraries can load kernels outside a capture.
                 backend.link(self._program)(buffers, numbers)
                 self._last = addresses
                 return
@@ -93,12 +92,13 @@ class _Graph:
         self._format = ""
         self._words: list[tuple[int, int]] = []
         """For each word of the table: which address or number it is, and what is added."""
-        launches = [self._launch(step) for step in program.steps]
+        self._launches = [self._launch(step) for step in program.steps]
+        """These own the kernels that the graph refers to."""
         self._layout = struct.Struct(self._format)
         self._table = backend.pool.allocate(self._layout.size)
 
         def queue_all(stream: int) -> None:
-            for launch in launches:
+            for launch in self._launches:
                 launch(stream)
 
         self._queue = backend.gpu.record(queue_all)
@@ -118,7 +118,7 @@ class _Graph:
         return place.slot not in self._unaligned and not self._address(place) % PACK_BYTES
 
     def _staged(self, step: Step) -> Step:
-        if not isinstance(step.primitive, Gemm):
+        if not isinstance(step.primitive, LibraryCall):
             return step
         places = enumerate(step.buffers)
         copied = [i for i, x in places if x.slot in self._moving or not self._is_aligned(x)]
@@ -128,8 +128,9 @@ class _Graph:
         """What queues a step on a stream. It is compiled and loaded now, before the capture."""
         primitive, places, numbers = step
         launches, addresses = self._backend.launches, list(map(self._address, places))
-        if isinstance(primitive, Gemm):
-            return functools.partial(self._backend.product(primitive).queue, addresses=addresses)
+        if isinstance(primitive, LibraryCall):
+            queue = self._backend.queue(primitive)
+            return lambda stream: queue(stream, addresses)
         indirect = bool(numbers) or any(place.slot in self._moving for place in places)
         entry = launches.entry(primitive, True, indirect)
         if not all(self._is_aligned(places[position]) for position in entry.packed):

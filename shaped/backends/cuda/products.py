@@ -5,21 +5,22 @@ and the bias, which runs along a row of `out`, runs down a column there, as cuBL
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from shaped.backends.cuda.calls import LibraryCall
 from shaped.backends.cuda.cublas import Matrices, Problem
 from shaped.backends.cuda.programs import Draft
 from shaped.dtypes import Floating
 from shaped.ir.layout import Layout, canonical
-from shaped.ir.primitives import Matmul, Primitive, Program, Ref, copy
+from shaped.ir.primitives import Matmul, Program, Ref, copy
 
 LARGEST_BATCH = 65_520
 """A grid has room for 65,535 matrices. This is a multiple of 16, to keep each part aligned."""
 
 
 @dataclass(frozen=True)
-class Gemm(Primitive):
+class Gemm(LibraryCall):
     """One call of cuBLAS. `bias` is a dense vector, and the others are batches of matrices."""
 
     a: Layout
@@ -35,23 +36,13 @@ class Gemm(Primitive):
         assert a and b and out
         return Problem(b, a, out, self.out.sizes[0], bool(self.bias), self.accumulates, tf32)
 
-    def staged(self, positions: Collection[int]) -> Program:
-        """The same work, with some of its buffers reached only by way of scratch memory."""
-        layouts = [_distinct(x) for x in (self.a, self.b, self.bias, self.out) if x is not None]
-        draft, last = Draft(), len(layouts) - 1
-        places = [Ref(position) for position in range(len(layouts))]
-        for position in positions:
-            layout = layouts[position]
-            span = 1 + sum(
-                (n - 1) * step for n, step in zip(layout.sizes, layout.strides, strict=True)
-            )
-            places[position] = draft.reserve(span * layout.dtype.itemsize)
-            if position != last or self.accumulates:
-                draft.add(copy(layout, layout), Ref(position), places[position])
-        draft.add(self, *places)
-        if last in positions:
-            draft.add(copy(self.out, self.out), places[last], Ref(last))
-        return draft.program()
+    @property
+    def read(self) -> range:
+        return range(self.written.start + self.accumulates)
+
+    @property
+    def written(self) -> range:
+        return range(len(self.layouts))[-1:]
 
 
 def lower(work: Matmul, supports: Callable[[Gemm], bool]) -> Program:
@@ -137,9 +128,3 @@ def _part(batch: Layout, place: Ref, first: int) -> tuple[Layout, Ref]:
     sizes = min(batch.sizes[0] - first, LARGEST_BATCH), *batch.sizes[1:]
     offset = place.offset + first * batch.strides[0] * batch.dtype.itemsize
     return Layout(batch.dtype, sizes, canonical(sizes, batch.strides)), Ref(place.slot, offset)
-
-
-def _distinct(layout: Layout) -> Layout:
-    """`layout`, without the repeats of an axis that it is shared along."""
-    sizes = (size if step else 1 for size, step in zip(layout.sizes, layout.strides, strict=True))
-    return layout._replace(sizes=tuple(sizes))

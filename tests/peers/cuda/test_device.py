@@ -8,6 +8,7 @@ import pytest
 
 import shaped
 from shaped import Cpu, Cuda, Err, Ok, bf16, f32, nn
+from shaped.backends.cuda import driver
 from shaped.errors import BadIndex
 from tests.peers.cuda.harness import bindings
 
@@ -31,6 +32,13 @@ def test_a_gpu_that_is_not_there(gpu):
         shaped.DeviceUnavailable, match=r"finds only \d+, so there is no Cuda\(99\)"
     ):
         shaped.device("cuda:99")
+
+
+def test_a_gpu_that_is_too_full_to_open(machine, monkeypatch):
+    monkeypatch.setattr(bindings, "MEMORY", 1000)
+    monkeypatch.setattr(bindings.runtime, "getDeviceCount", lambda: 3)
+    with pytest.raises(shaped.DeviceUnavailable, match="GPU 2 could not be opened"):
+        Cuda(2)
 
 
 def test_devices_do_not_mix(gpu):
@@ -85,6 +93,15 @@ def test_an_array_may_change_once_it_is_uploaded(gpu, count):
         tensors.append(gpu.tensor(array[::-1, 0]))
     for value, x in enumerate(tensors):
         assert (x.numpy() == value).all()
+
+
+@pytest.mark.parametrize("nbytes", [100, 64 << 20])
+def test_a_page_locked_array_may_change_too(gpu, nbytes):
+    array = np.frombuffer(driver.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+    array[...] = 1
+    x = gpu.tensor(array)
+    array[...] = 2
+    assert x.numpy().max() == 1
 
 
 def test_views_download_with_and_without_spare_memory(gpu):

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 from types import SimpleNamespace
 
@@ -45,6 +46,16 @@ def test_dlpack_copies_unless_asked_to_share(gpu):
         gpu.zeros((3, 4)), gpu.zeros((4, 2))
     for array in (copied, shared):
         np.testing.assert_array_equal(array.get(), VALUES[1:].T)
+
+
+@pytest.mark.parametrize(("copy", "flags"), [(None, 2), (True, 2), (False, 1)])
+def test_a_capsule_says_that_it_is_a_copy_or_else_read_only(gpu, copy, flags):
+    capsule = gpu.tensor(VALUES).__dlpack__(max_version=(1, 0), copy=copy)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    # They follow the version, the context and the deleter.
+    assert ctypes.c_uint64.from_address(pointer(capsule, b"dltensor_versioned") + 24).value == flags
 
 
 def test_a_reversed_tensor_is_exported_only_as_a_copy(gpu):

@@ -1,4 +1,4 @@
-"""Runs the Cuda backend with no GPU. Only CuPy's and cuBLAS's own functions are replaced.
+"""Runs the Cuda backend with no GPU. Only CuPy, cuBLAS and cuDNN are replaced.
 
 It shows that sources, launch geometry and arguments are right. It cannot show that NVIDIA's
 libraries behave as they are documented to, nor how fast anything is.
@@ -8,16 +8,18 @@ import atexit
 import functools
 import os
 import shutil
+import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
 from shaped.backends.cuda import backend, compiler, cublas, driver, exchange
+from shaped.backends.cuda.cudnn import library
 from shaped.backends.numpy import NumpyBackend
 from shaped.tensor import cuda
 from shaped.tensor.device import Device
-from tests.peers.cuda.harness import bindings, cublaslt
+from tests.peers.cuda.harness import bindings, cublaslt, cudnn
 from tests.peers.cuda.harness.machine import Machine
 
 ON_GPU = os.environ.get("SHAPED_TEST_GPU") == "1"
@@ -44,6 +46,8 @@ def installed():
         patch.setattr(compiler, "nvrtc", bindings.nvrtc)
         patch.setattr(exchange, "cupy", bindings)
         patch.setattr(cublas, "library", lambda: cublaslt.LIBRARY)
+        patch.setitem(sys.modules, "cudnn", cudnn)
+        patch.setattr(library, "cuda_version", library.runtime.runtimeGetVersion)
         patch.setattr(backend, "_open", _open)
         patch.setattr(cuda, "_shared", _shared)
         try:
@@ -55,11 +59,20 @@ def installed():
                 raise problem
 
 
+def dry():
+    """For work whose results are never read: the harness need not compile it."""
+    return nullcontext() if ON_GPU else bindings.machine.dry()
+
+
 class _Understudy(NumpyBackend):
     """Computes with NumPy, and has Cuda go through the motions of each primitive."""
 
+    def __init__(self, lead):
+        super().__init__()
+        self._lead = lead
+
     def compile(self, primitive):
-        real, pretended = super().compile(primitive), cuda.Cuda().backend.compile(primitive)
+        real, pretended = super().compile(primitive), self._lead.compile(primitive)
 
         def run(buffers, numbers):
             with bindings.machine.dry():
@@ -69,6 +82,6 @@ class _Understudy(NumpyBackend):
         return run
 
 
-def rehearsal():
+def rehearsal(**settings):
     """A device on which a program shows the harness its kernels, to be compiled all at once."""
-    return Device(_Understudy())
+    return Device(_Understudy(cuda.Cuda(**settings).backend))

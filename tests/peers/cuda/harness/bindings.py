@@ -49,7 +49,7 @@ def _device():
     return thread.context - _FIRST_CONTEXT
 
 
-def _is_capturing():
+def is_capturing():
     return any(stream.captured is not None for stream in list(streams.values()))
 
 
@@ -146,7 +146,7 @@ class Graph:
 
 class Module:
     def load(self, cubin):
-        _require(not _is_capturing(), _CAPTURE_UNSUPPORTED)
+        _require(not is_capturing(), _CAPTURE_UNSUPPORTED)
         self.source, self.device = cubin.decode(), _device()
 
     def get_function(self, name):
@@ -264,6 +264,7 @@ runtime = SimpleNamespace(
     setDevice=lambda device: setattr(thread, "context", _FIRST_CONTEXT + device),
     getDeviceProperties=lambda device: {
         "name": b"Host harness",
+        "totalGlobalMem": MEMORY,
         "major": 9,
         "minor": 0,
         "multiProcessorCount": 4,

@@ -4,10 +4,11 @@ On a GPU, or with SHAPED_TEST_DEPTH=full, each case runs in every dtype. Otherwi
 samples, and every third is also run in all layouts and one more dtype, each taking the next.
 """
 
+import functools
 import os
 from dataclasses import replace
 
-from shaped import dtypes, testing
+from shaped import Cuda, dtypes, testing
 from tests.peers.cuda import harness
 from tests.peers.cuda.compiling import compile_all
 
@@ -17,7 +18,13 @@ GROUPS = 3
 FULL = harness.ON_GPU or os.environ.get("SHAPED_TEST_DEPTH") == "full"
 
 
-def check(device, position):
+def check(make_device, position):
+    """Convolutions run with cuDNN and without."""
+    for cudnn in (True, False) if CASES[position].op.startswith("conv") else (True,):
+        _check(make_device(cudnn=cudnn), position)
+
+
+def _check(device, position):
     case = CASES[position]
     if FULL:
         testing.check(device, case)
@@ -29,10 +36,10 @@ def check(device, position):
         testing.check(device, typical, dtypes=[taken[position // 3 % len(taken)]], order=1)
 
 
-def check_on_the_harness_and_under_nvrtc(gpu, machine, group):
+def check_on_the_harness_and_under_nvrtc(machine, group):
     before = machine.launches
-    for device in (harness.rehearsal(), gpu):
+    for make_device in (functools.cache(harness.rehearsal), Cuda):
         for position in range(group, len(CASES), GROUPS):
-            check(device, position)
+            check(make_device, position)
     for image in compile_all(machine.sources_since(before), "--Ofast-compile=max"):
         assert all(x.encode() in image for x in set(machine.history[before:]))

@@ -1,5 +1,5 @@
 from tests.peers.cuda.table import running
 
 
-def test_a_third_of_the_table(gpu, machine):
-    running.check_on_the_harness_and_under_nvrtc(gpu, machine, 2)
+def test_a_third_of_the_table(machine):
+    running.check_on_the_harness_and_under_nvrtc(machine, 2)

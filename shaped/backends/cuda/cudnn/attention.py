@@ -1,0 +1,175 @@
+"""Fused attention and its gradient, over cuDNN's (batch, heads, positions, features).
+
+cuDNN's gradient starts from the forward result and its softmax statistics. The tape keeps neither,
+so the forward kernel runs again.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from shaped.backends.cuda.cudnn.library import Declined, Planner
+from shaped.backends.cuda.kernels.source import PACK_BYTES
+from shaped.composites.assembly import Assembler, Box, View, tiles
+from shaped.composites.attention import Attending, Attention
+from shaped.dtypes import bf16, bool_, f16, f32
+from shaped.formulas.attention import masked
+from shaped.ir import scalar as s
+from shaped.ir.primitives import Program
+from shaped.ir.scalar import Scalar
+
+FEWEST_QUERIES = 64
+"""With fewer, the scores are no larger than the keys, and fusing saves little.
+
+It also spares decoding, in which every step has a new length, a compilation at each.
+"""
+
+_PACK = PACK_BYTES // f16.itemsize
+_MOST_HEADS = 65_535
+"""Batch and heads are axes of a grid."""
+
+
+def lower(work: Attending, planner: Planner) -> Program:
+    """All heads at once, unless something of the size of their scores has to be stored."""
+    if not _is_suitable(work):
+        raise Declined
+    *lead, queries, keys = work.scores
+    code, room = Assembler("attention", work), planner.workspace_limit // 4
+    # That is a mask, or what the repeatable gradient keeps in its workspace.
+    stores = work.mask is not None or not isinstance(work, Attention)
+    each = max(queries * keys * work.q.dtype.itemsize * stores, room // _MOST_HEADS + 1)
+    if work.mask is not None and each > room:
+        raise Declined
+    for box in tiles(lead, each, room):
+        with code.scope():
+            heads = _Heads(work, planner, code, box)
+            heads.attend() if isinstance(work, Attention) else heads.pull_back()
+    return code.program()
+
+
+def _is_suitable(work: Attending) -> bool:
+    """Whether cuDNN can compute what the other devices do."""
+    *_, queries, keys = work.scores
+    if work.mask is not None:
+        # A row of an additive mask can be so low that it swamps the statistics. And the gradient
+        # can be NaN where a bias ends half way through a tile of 128 keys.
+        ends_badly = keys % 128 == 64 and not isinstance(work, Attention)
+        if work.mask.dtype is not bool_ or ends_badly:
+            return False
+    elif work.causal and queries > keys:
+        return False
+    return (
+        work.q.dtype in (f16, bf16)  # It would round f32 to TF32.
+        and not work.dropout  # Its random numbers are not ours.
+        and work.scale > 0
+        and queries >= FEWEST_QUERIES
+        and keys > 1
+        and all(x.elements and not x.sizes[-1] % _PACK for x in (work.q, work.v))
+    )
+
+
+class _Heads:
+    """The steps for one box of the leading axes."""
+
+    def __init__(self, work: Attending, planner: Planner, code: Assembler, box: Box) -> None:
+        self._work, self._planner, self._code = work, planner, code
+        q, k, v, *self._others = (x.part(*box) for x in work.views())
+        self._inputs = {"q": self._readable(q), "k": self._readable(k), "v": self._readable(v)}
+        self._settings: dict[str, object] = {"attn_scale": work.scale}
+        self._sighted: list[View] = []
+        """With a mask, whether each query sees any key."""
+        if work.mask is not None:
+            self._add_bias(self._others.pop(0))
+        if work.causal and q.sizes[-2] == k.sizes[-2]:
+            self._settings["use_causal_mask"] = True
+        elif work.causal and work.mask is None:
+            self._settings["use_causal_mask_bottom_right"] = True
+
+    def attend(self) -> None:
+        (out,) = self._others
+        with self._writing(out) as target:
+            self._forward(target)
+        if self._sighted:
+            self._code.map(_where_sighted, [out, *self._sighted], out)
+
+    def pull_back(self) -> None:
+        code, (g, *gradients) = self._code, self._others
+        dtype, sizes = g.layout.dtype, _grouped(g.sizes)
+        if self._sighted:
+            given, g = g, code.scratch(dtype, g.sizes)
+            code.map(_where_sighted, [given, *self._sighted], g)
+        out, statistics = code.scratch(dtype, sizes), code.scratch(f32, (*sizes[:-1], 1))
+        self._forward(out, statistics)
+        inputs = self._inputs | {"o": out, "dO": self._readable(g), "stats": statistics}
+        settings = self._settings | {"use_deterministic_algorithm": True}
+        with contextlib.ExitStack() as stack:
+            targets = [stack.enter_context(self._writing(x)) for x in gradients]
+            self._planner.add(code, "sdpa_backward", inputs, targets, settings)
+
+    def _forward(self, *outputs: View) -> None:
+        settings = self._settings | {"generate_stats": len(outputs) > 1}
+        self._planner.add(self._code, "sdpa", self._inputs, outputs, settings)
+
+    def _add_bias(self, mask: View) -> None:
+        """The mask as numbers to add. cuDNN does not say what a query that sees no key gives.
+
+        So such a query is shown every key, and then its result or its gradient is zeroed.
+        """
+        work, code, rank = self._work, self._code, len(mask.sizes)
+        *lead, queries, keys = mask.sizes
+        # It stays shared over the heads, and over the batch if it is over all of the batch's axes.
+        steps = mask.layout.strides[:-2]
+        varies = [*[any(steps[:-1])] * len(steps[:-1]), *steps[-1:]]
+        mask = mask.part(*(range(n if own else 1) for n, own in zip(lead, varies, strict=True)))
+        bias = code.scratch(work.q.dtype, mask.sizes)
+        sighted = code.scratch(bool_, (*mask.sizes[:-1], 1))
+
+        def row(allowed: Scalar) -> tuple[Scalar, Scalar]:
+            offset = masked(s.constant(0, f32), allowed)
+            if work.causal:
+                offset = masked(offset, s.counter() <= keys - queries)
+            sees = s.fold_max(offset) == 0
+            return s.where(sees, offset, 0), sees
+
+        counters = ((0,) * (rank - 2) + (-1, 1),) * work.causal
+        code.map(row, [mask], bias, sighted, folded=(rank - 1,), counters=counters)
+        self._inputs["bias"] = bias.reshaped(*_grouped(bias.sizes))
+        self._sighted = [sighted]
+
+    def _readable(self, array: View) -> View:
+        """`array` as cuDNN takes it, copied if its strides will not do."""
+        if taken := _as_taken(array):
+            return taken
+        copied = self._code.scratch(array.layout.dtype, array.sizes)
+        self._code.copy(array, copied)
+        return copied.reshaped(*_grouped(array.sizes))
+
+    @contextlib.contextmanager
+    def _writing(self, array: View) -> Iterator[View]:
+        """`array` as cuDNN takes it. Or else a stand-in, which is copied into it at the end."""
+        if taken := _as_taken(array):
+            yield taken
+            return
+        stand_in = self._code.scratch(array.layout.dtype, array.sizes)
+        yield stand_in.reshaped(*_grouped(array.sizes))
+        self._code.copy(stand_in, array)
+
+
+def _where_sighted(x: Scalar, sighted: Scalar) -> Scalar:
+    return s.where(sighted, x, 0)
+
+
+def _grouped(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """Four axes: the last of the leading ones is the heads, and the others are the batch."""
+    *batch, heads, positions, features = (1, *sizes)
+    return math.prod(batch), heads, positions, features
+
+
+def _as_taken(array: View) -> View | None:
+    """A view of four axes, in which the features are neighbours and every row is aligned."""
+    layout = array.layout.reshaped(_grouped(array.sizes))
+    if layout is None or layout.strides[-1] != 1:
+        return None
+    steps = [step for size, step in zip(layout.sizes, layout.strides, strict=True) if size > 1]
+    fits = all(step > 0 and not step % _PACK for step in steps[:-1])
+    return View(array.ref, layout) if fits else None
