@@ -2,7 +2,6 @@
 
 import weakref
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
-from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -16,15 +15,15 @@ class Interner(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._table: dict[Hashable, weakref.KeyedRef[Hashable, T]] = {}
-        self._dead: list[weakref.KeyedRef[Hashable, T]] = []
+        self._table: dict[object, weakref.KeyedRef[object, T]] = {}
+        self._dead: list[weakref.KeyedRef[object, T]] = []
 
-    def get(self, key: Hashable) -> T | None:
+    def get(self, key: object) -> T | None:
         """The object for `key`, if there is one."""
         found = self._table.get(key)
         return None if found is None else found()
 
-    def add(self, key: Hashable, made: T) -> T:
+    def add(self, key: object, made: T) -> T:
         """The object for `key`: `made`, unless another thread got there first."""
         self._forget_dead()
         mine = weakref.KeyedRef(made, self._dead.append, key)

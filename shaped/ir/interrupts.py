@@ -81,8 +81,8 @@ class Change:
         self, kernel: "Kernel", buffers: Sequence[Buffer], numbers: Sequence[float], in_place: bool
     ) -> None:
         """Run the deciding kernel. If it writes `in_place`, it cannot be left half way."""
-        if type(kernel) is Staged:
-            kernel, buffers = kernel.run, kernel.stage(buffers)
+        if isinstance(kernel, Staged):
+            buffers, kernel = kernel.stage(buffers), kernel.run
         # `extend` both runs the kernel and notes that it has, with no bytecode between the two.
         call = map(kernel, (buffers,), (numbers,))
         if in_place and type(kernel) is not BuiltinFunctionType:

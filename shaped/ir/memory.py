@@ -33,7 +33,7 @@ class _Shelf(list[Block]):
         """All blocks of that size, idle or not. One that is freed leaves by itself."""
 
 
-_KEEP = tuple
+_KEEP: Callable[[], object] = tuple
 """A finalizer that does nothing."""
 
 

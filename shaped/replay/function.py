@@ -34,6 +34,8 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 M = TypeVar("M", bound=Module)
 
+MYPY = False  # mypy takes this name to be true.
+
 _MAX_FAILURES = 2
 """A call that cannot be replayed gets a second chance, since a first one often sets things up."""
 _QUIET_RECORDINGS = 8
@@ -48,6 +50,21 @@ class BoundJitted(Protocol[P, R_co]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
     def explain(self) -> str: ...
+
+
+class _Unbound(Protocol[P, R_co]):
+    """A function whose first parameter is called `self`."""
+
+    def __call__(_, self: Any, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+
+class JittedMethod(BoundJitted[P, R_co], Protocol):
+    """A jitted method in its class. It looks bound, since `model(x)` does not bind for pyright."""
+
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> BoundJitted[Concatenate[Any, P], R_co]: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None, /) -> BoundJitted[P, R_co]: ...
 
 
 class Jitted(Generic[P, R]):
@@ -224,6 +241,14 @@ class _JittedModule(Module):
 
 @overload
 def jit(module: M, /, *, verify: bool = False) -> M: ...  # type: ignore[overload-overlap]
+
+
+if not MYPY:  # mypy binds a `Jitted` by itself, and would give `Any` for two overloads that match.
+
+    @overload
+    def jit(method: _Unbound[P, R], /, *, verify: bool = False) -> JittedMethod[P, R]: ...
+
+
 @overload
 def jit(function: Callable[P, R], /, *, verify: bool = False) -> Jitted[P, R]: ...
 @overload

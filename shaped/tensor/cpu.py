@@ -70,7 +70,7 @@ _shared: dict[object, Cpu] = {}
 
 
 def _count(name: str, value: int | None, least: int) -> int | None:
-    if value is not None and (not is_index(value) or value < least):
+    if value is not None and (not is_index(value) or int(value) < least):
         raise ValueError(f"Cpu: {name} must be an int of at least {least}, not {value!r}")
     return None if value is None else int(value)
 

@@ -15,6 +15,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _MAX_CACHED = 16_384
+_HUGE = 64 << 30
 
 Specs: TypeAlias = tuple[Spec, ...]
 Needs: TypeAlias = tuple[bool, ...]
@@ -96,6 +97,9 @@ class Plan:
         if self.primitive is not None:
             backend = self.results[0].device.backend
             self.allocators = [backend.pool.allocator(x.layout.nbytes) for x in self.results]
+            for spec, allocate in zip(self.results, self.allocators, strict=True):
+                if spec.layout.nbytes > _HUGE:
+                    allocate()  # Refuse now, since the kernel could take very long to plan.
             self.kernel = backend.compile(self.primitive)
 
 
@@ -168,7 +172,7 @@ def operation(planner: Callable[Concatenate[Specs, P], Plan]) -> Callable[P, Op]
     def op(*args: P.args, **kwargs: P.kwargs) -> Op:
         try:
             try:
-                return shared(*args)  # type: ignore[arg-type]
+                return shared(*args)
             except _Unshared as unshared:
                 (made,) = unshared.args
                 key = planner, *args, *map(type, args)
