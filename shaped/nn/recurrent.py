@@ -16,6 +16,7 @@ from shaped.nn.typevars import D, F, In, N, Out, Q
 from shaped.shapes import matching
 from shaped.tensor.cpu import Cpu
 from shaped.tensor.lifting import Pointwise
+from shaped.tensor.observing import observer
 from shaped.tensor.ops import noise
 from shaped.tensor.ops.arithmetic import add
 from shaped.tensor.ops.conversion import astype
@@ -123,7 +124,22 @@ class _Recurrent(Module, Generic[In, Hidden, Out]):
     def _pass(
         self, x: Value, suffix: str, state: Sequence[Value], running: Value | None
     ) -> tuple[Value, Sequence[Value]]:
-        """One layer in one direction: its outputs, and its last state."""
+        """One layer in one direction: its outputs, and its last state. Export sees one op."""
+        roles = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+        weights = [getattr(self, role + suffix) for role in roles if hasattr(self, role + suffix)]
+        output = x._spec.dense((*x._spec.shape[:2], self._hidden))
+        y, *final = observer().looped(
+            "gru" if self._STATES == 1 else "lstm",
+            {"reverse": suffix.endswith("reverse")},
+            (x, *state, *weights, *([] if running is None else [running])),
+            (output, *(part._spec.dense() for part in state)),
+            lambda: self._steps(x, suffix, state, running),
+        )
+        return y, final
+
+    def _steps(
+        self, x: Value, suffix: str, state: Sequence[Value], running: Value | None
+    ) -> Sequence[Value]:
         steps = unbind(self._linear(x, "ih", suffix), 1)
         active = () if running is None else unbind(running, 1)
         outputs = list(steps)
@@ -136,7 +152,7 @@ class _Recurrent(Module, Generic[In, Hidden, Out]):
             )
             outputs[t] = state[0]
         y = regrouped(stack(outputs, axis=1), (*x._spec.shape[:2], self._hidden))
-        return y if running is None else where(running, y, 0), state
+        return y if running is None else where(running, y, 0), *state
 
     def _ports(self) -> Ports:
         return Ports((self._inputs,), ())
