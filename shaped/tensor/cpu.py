@@ -8,6 +8,8 @@ from typing import final
 
 from shaped.backends.numpy import NumpyBackend
 from shaped.dims import is_index
+from shaped.ir.backend import Backend
+from shaped.ir.exclusion import exclusively
 from shaped.tensor.device import Device
 from shaped.tensor.spec import Place
 
@@ -80,12 +82,17 @@ def _create(native: bool, threads: int | None, memory_limit: int | None) -> Cpu:
     device._settings = native, threads, memory_limit
     device._overwrites = native  # The reference's kernels are Python, which can stop half way.
     if native:
-        from shaped.backends.llvm import LlvmBackend  # Slow to import, so it waits until now.
-
-        Device.__init__(device, LlvmBackend(threads or _cores(), memory_limit))
+        Device.__init__(device, exclusively(_native_backend)(threads or _cores(), memory_limit))
     else:
         Device.__init__(device, NumpyBackend(memory_limit))
     return device
+
+
+def _native_backend() -> Callable[[int, int | None], Backend]:
+    """Slow to import, so it waits until now. A child that was forked meanwhile would hang."""
+    from shaped.backends.llvm import LlvmBackend
+
+    return LlvmBackend
 
 
 def _cores() -> int:

@@ -11,7 +11,7 @@ from shaped.ir.memory import Buffer
 from shaped.shapes.axes import check_limits
 from shaped.tensor.observing import active as observers
 from shaped.tensor.observing import observer
-from shaped.tensor.plan import Op, Plan, own_cache, remember
+from shaped.tensor.plan import Op, Plan, remember
 from shaped.tensor.recording import record
 from shaped.tensor.value import Value, new, not_a_tensor
 
@@ -126,7 +126,10 @@ def _unpacked(
 
 def _plan(key: tuple[Any, ...]) -> Plan:
     op: Op = key[0]
-    cache = own_cache(key[1:]) if op.home is None else op.home
+    cache = op.home
+    for spec in key[1:]:
+        if cache is None:
+            cache = spec.device._cache
     plan: Plan | None = cache.get(key) if cache else None
     if plan is None:
         plan = op.plan(key[1:])
