@@ -7,10 +7,11 @@ import numpy as np
 
 from shaped import dims, dtypes
 from shaped.dims import Shape
-from shaped.dtypes import Dtype, Floating, Number, f32, f64, i64
+from shaped.dtypes import Dtype, Floating, Integer, Number, f32, f64, i64
 from shaped.formulas import random
+from shaped.formulas.arithmetic import remainder
 from shaped.ir.layout import dense_strides
-from shaped.ir.scalar import Scalar, counter, number
+from shaped.ir.scalar import Scalar, counter, maximum, number, shift_right, where
 from shaped.shapes.axes import as_shape, check_limits
 from shaped.tensor import generator
 from shaped.tensor.dispatch import apply
@@ -46,8 +47,20 @@ def arange(device: Place, /, size: int, dtype: Dtype = i64) -> Value:
     if dims.is_index(dtype):
         raise TypeError("arange: takes a size, and starts at 0. For another start, add it.")
     return apply(
-        _arange(device, dtypes.validate("arange", dtype), dims.as_size("arange", size)), ()
+        _arange(device, _of_family("arange", dtype, Number), dims.as_size("arange", size)), ()
     )
+
+
+def linspace(device: Place, /, start: float, end: float, steps: int, dtype: Dtype = f32) -> Value:
+    """Evenly spaced numbers from `start` to `end`, along an axis that has the name of `steps`."""
+    steps, dtype = dims.as_size("linspace", steps), _of_family("linspace", dtype, Floating)
+    ends = [as_number("linspace", x, dtype) for x in (start, end)]
+    return apply(_linspace(device, dtype, steps), (), (*ends, steps - 1))
+
+
+def eye(device: Place, /, size: int, dtype: Dtype = f32) -> Value:
+    """The identity matrix. Both of its axes have the name of `size`."""
+    return apply(_eye(device, dtypes.validate("eye", dtype), dims.as_size("eye", size)), ())
 
 
 def uniform(
@@ -60,7 +73,7 @@ def uniform(
     high: float = 1.0,
 ) -> Value:
     """Random numbers, uniform in [low, high)."""
-    shape, dtype = _shape("uniform", shape), _floating("uniform", dtype)
+    shape, dtype = _shape("uniform", shape), _of_family("uniform", dtype, Floating)
     low, high = as_number("uniform", low, dtype), as_number("uniform", high, dtype)
     with np.errstate(over="ignore"):
         top, bottom = dtype.type(high), dtype.type(low)
@@ -85,7 +98,7 @@ def normal(
     std: float = 1.0,
 ) -> Value:
     """Random numbers, normally distributed."""
-    shape, dtype = _shape("normal", shape), _floating("normal", dtype)
+    shape, dtype = _shape("normal", shape), _of_family("normal", dtype, Floating)
     mean, std = as_number("normal", mean, dtype), as_number("normal", std, dtype)
     if not std >= 0:
         raise ValueError(f"normal: std cannot be {std}")
@@ -93,13 +106,28 @@ def normal(
     return apply(_random(random.normal, 2, device, dtype, *shape), (), numbers)
 
 
+def randint(
+    device: Place, /, low: int, high: int, shape: Sequence[int], dtype: Dtype = i64
+) -> Value:
+    """Random integers in [low, high). Each is a remainder of 63 random bits."""
+    shape, dtype = _shape("randint", shape), _of_family("randint", dtype, Integer)
+    if not (dims.is_index(low) and dims.is_index(high)):
+        raise TypeError(f"randint: low and high must be ints, not {low!r} and {high!r}")
+    low, span = int(low), int(high) - int(low)
+    if not 0 < span < 2**63:
+        raise ValueError(f"randint: needs 0 < high - low < 2**63, not {low} and {high}")
+    for extreme in low, low + span - 1:
+        as_number("randint", extreme, dtype)
+    return apply(_randint(device, dtype, *shape), (), (generator.draw(math.prod(shape)), low, span))
+
+
 def _shape(op: str, sizes: Sequence[int]) -> Shape:
     check_limits(op, shape := as_shape(op, sizes))
     return shape
 
 
-def _floating(op: str, dtype: Dtype) -> Dtype:
-    dtypes.require(op, dtypes.validate(op, dtype), Floating, "dtype")
+def _of_family(op: str, dtype: Dtype, family: Dtype) -> Dtype:
+    dtypes.require(op, dtypes.validate(op, dtype), family, "dtype")
     return dtype
 
 
@@ -112,10 +140,36 @@ def _full(specs: Specs, op: str, device: Place, dtype: Dtype, *shape: int) -> Pl
 @operation
 def _arange(specs: Specs, device: Place, dtype: Dtype, size: int) -> Plan:
     shape = (size,)
-    dtypes.require("arange", dtype, Number, "dtype")
     as_number("arange", max(size - 1, 0), dtype)
     out = per_point(counter(), dtype, shape)
     return Sweep("arange", shape, (), (out,), counters=((1,),)).plan((), device)
+
+
+@operation
+def _linspace(specs: Specs, device: Place, dtype: Dtype, size: int) -> Plan:
+    """Each half counts from its own end, so that both ends are exact."""
+    start, end, last, i = number(0, dtype), number(1, dtype), number(2, i64), counter()
+    step = (end - start) / maximum(last, 1).astype(dtype)
+    rising, falling = start + step * i.astype(dtype), end - step * (last - i).astype(dtype)
+    out = per_point(where(2 * i <= last, rising, falling), dtype, (size,))
+    sweep = Sweep("linspace", (size,), (), (out,), counters=((1,),), numbers=(f64, f64, i64))
+    return sweep.plan((), device)
+
+
+@operation
+def _eye(specs: Specs, device: Place, dtype: Dtype, size: int) -> Plan:
+    out = per_point(counter() == 0, dtype, (size, size))
+    return Sweep("eye", (size, size), (), (out,), counters=((-1, 1),)).plan((), device)
+
+
+@operation
+def _randint(specs: Specs, device: Place, dtype: Dtype, *shape: int) -> Plan:
+    state, low, span = (number(i, i64) for i in range(3))
+    out = per_point(low + remainder(shift_right(random.bits(state), 1), span), dtype, shape)
+    counters = (dense_strides(shape),)
+    return Sweep("randint", shape, (), (out,), counters=counters, numbers=(i64,) * 3).plan(
+        (), device
+    )
 
 
 @operation
