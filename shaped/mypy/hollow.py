@@ -6,12 +6,17 @@ from typing import Any, cast
 
 from numpy.typing import NDArray
 
+from shaped.dims import Shape
+from shaped.dtypes import Dtype
 from shaped.ir.backend import Backend, Kernel
 from shaped.ir.layout import Layout
 from shaped.ir.memory import Block, Buffer
 from shaped.ir.primitives import Primitive
+from shaped.shapes.axes import check_limits
 from shaped.tensor import cpu
 from shaped.tensor.device import Device
+from shaped.tensor.spec import Spec
+from shaped.tensor.value import Value, new
 
 
 class _HollowBackend(Backend):
@@ -32,6 +37,12 @@ class _HollowBackend(Backend):
 
 
 HOLLOW: Device[Any] = Device(_HollowBackend())
+
+
+def tensor(shape: Shape, dtype: Dtype) -> Value:
+    """A hollow tensor. `zeros` would take longer to plan than most ops that are rehearsed."""
+    check_limits("rehearse", shape)
+    return new(HOLLOW.backend.pool.allocator(0)(), Spec(shape, dtype, HOLLOW))
 
 
 @contextlib.contextmanager

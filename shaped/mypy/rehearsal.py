@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from shaped.dims import Name, Shape, describe_dim, is_name
+from shaped.dims import Name, One, Shape, describe_dim, is_name
 from shaped.dtypes import Dtype
 from shaped.errors import DtypeError, ShapeError
 from shaped.mypy import hollow
@@ -50,7 +50,7 @@ class _Run(NamedTuple):
 
 
 def rehearse(call: Call) -> Rehearsal:
-    """Run `call` with two sets of large stand-ins, and then with 1 and with 0."""
+    """Run `call` with two sets of large stand-ins, and then, if need be, with 1 and with 0."""
     unknown = [size for size in _sizes(call) if size.value is None]
     names = list(dict.fromkeys(size.name for size in unknown))
     numbers = [abs(leaf) for leaf in leaves(call) if type(leaf) is int]
@@ -63,20 +63,29 @@ def rehearse(call: Call) -> Rehearsal:
     probes = [(large(start), 0.5), (large(2 * start + len(names)), 0.25)]
     probes += [(dict.fromkeys(names, small), float(small)) for small in (1, 0)]
     vague = any(leaf in unknown or leaf == Fraction() for leaf in leaves(call))  # In a setting.
-    stages = [_Stage(call, *probe) for probe in probes[: None if unknown or vague else 1]]
+    stages = [_Stage(call, *probe) for probe in probes[: 2 if unknown or vague else 1]]
 
     runs = [stage.search() for stage in stages]
-    problem = _common_message([stage.by_name() for stage in stages[:2]])
+    if (unknown or vague) and _claims_something(call, runs):
+        runs += [_Stage(call, *probe).search() for probe in probes[2:]]
+    problem = _common_message([stage.by_name() for stage in stages])
     if Size(int) in _axis_arguments(call):
         return Rehearsal(ran=any(run.error is None for run in runs))
     certain = (
         problem is not None
-        and _common_message([stage.plain for stage in stages[:2]]) is not None
+        and _common_message([stage.plain for stage in stages]) is not None
         and not vague
         and all(run.error is not None and run.conclusive for run in runs)
         and all(size.value is not None for size in _selected(call))
     )
     return Rehearsal(_shape(call, runs), any(run.error is None for run in runs), problem, certain)
+
+
+def _claims_something(call: Call, runs: Sequence[_Run]) -> bool:
+    """Whether the runs point to a failure or a size, which other stand-ins might disprove."""
+    if all(run.error is not None for run in runs):
+        return True
+    return any(size.value is not None and size.name is not One for size in _shape(call, runs) or ())
 
 
 def _common_message(runs: Sequence[_Run]) -> str | None:
@@ -195,7 +204,7 @@ class _Stage:
     def _attempt(self, shapes: Sequence[Shape], dtypes: Sequence[Dtype]) -> _Run:
         try:
             with hollow.as_cpu(), warnings.catch_warnings(action="ignore"):
-                return _Run(self._value(self.call, map(hollow.HOLLOW.zeros, shapes, dtypes)))
+                return _Run(self._value(self.call, map(hollow.tensor, shapes, dtypes)))
         except (ShapeError, DtypeError) as error:
             if any(math.prod(shape) > MAX_ELEMENTS for shape in getattr(error, "shapes", ())):
                 return _Run(error=error, conclusive=False)
