@@ -1,15 +1,17 @@
 """Running mypy and pyright on some programs, as a user's project would."""
 
 import collections
+import contextlib
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 ROOT = Path(__file__).parents[1]
+_OPTIONS = "--output=json", "--show-traceback"
 
 Report: TypeAlias = dict[tuple[str, int], list[str]]
 """The errors and revealed types at each line of each file, which is given by its stem."""
@@ -17,11 +19,30 @@ Report: TypeAlias = dict[tuple[str, int], list[str]]
 
 def mypy(programs: Sequence[Path], cache: Path, *, plugin: bool) -> Report:
     """What `mypy --strict` says. Each setting of `plugin` has a folder of its own in `cache`."""
+    folder = _configured(cache, plugin)
+    return _report(_run(["mypy", *_OPTIONS, *map(str, programs)], folder))
+
+
+@contextlib.contextmanager
+def daemon(cache: Path, *, plugin: bool) -> Iterator[Callable[[Sequence[Path]], Report]]:
+    """A block in which `dmypy` runs, as it does in an editor. It gives a function like `mypy`."""
+    folder = _configured(cache, plugin)
+    _run(["mypy.dmypy", "start", "--", *_OPTIONS, "--follow-imports=normal"], folder)
+    try:
+        yield lambda programs: _report(_run(["mypy.dmypy", "check", *map(str, programs)], folder))
+    finally:
+        _run(["mypy.dmypy", "stop"], folder)
+
+
+def _configured(cache: Path, plugin: bool) -> Path:
     folder = cache / ("plugin" if plugin else "plain")
     folder.mkdir(parents=True, exist_ok=True)
     settings = "strict = True", "follow_imports = silent", *["plugins = shaped.mypy"] * plugin
     (folder / "mypy.ini").write_text("\n".join(["[mypy]", *settings, f"mypy_path = {ROOT}"]))
-    output = _run(["mypy", "--output=json", "--show-traceback", *map(str, programs)], folder)
+    return folder
+
+
+def _report(output: str) -> Report:
     report: Report = collections.defaultdict(list)
     for found in map(json.loads, output.strip().splitlines()):
         if found["severity"] == "error" or found["message"].startswith("Revealed"):
