@@ -1,5 +1,6 @@
 """Finding the first few of each row in rank."""
 
+from shaped.composites import sorting
 from shaped.composites.assembly import Assembler, View, operands
 from shaped.formulas import ranking
 from shaped.ir.layout import Layout
@@ -20,7 +21,9 @@ class TopK(Primitive):
     largest: bool
 
     def decompose(self) -> Program:
-        """A pass over the row for each place."""
+        """A pass over the row for each place, unless a sorting network has fewer layers."""
+        if self.out.elements and self.out.sizes[-1] > sorting.depth(self.source.sizes[-1]) > 0:
+            return sorting.ranks(self.source, self.out, self.largest)
         code, (source, out) = Assembler("topk", self), operands(self)
         *lead, count = out.sizes
         dtype = ranking.key(element(0, self.source.dtype), self.largest).dtype

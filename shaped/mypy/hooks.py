@@ -12,7 +12,7 @@ from mypy.plugin import FunctionContext, FunctionSigContext, MethodSigContext, P
 from mypy.types import AnyType, CallableType, FunctionLike, Instance, Type, TypeOfAny
 
 from shaped import nn
-from shaped.mypy.judging import Site, as_call, judge
+from shaped.mypy.judging import Site, as_call, explain_receiver, judge
 from shaped.mypy.reading import DEVICE, MODULE, TENSOR, Reader, Unreadable, is_a
 from shaped.nn import functions as nn_functions
 from shaped.tensor import functions
@@ -68,6 +68,7 @@ class ShapedPlugin(Plugin):
     _statements: object = None
     _overloads_left = 0
     _decided = False
+    _explained: nodes.Context | None = None
 
     def get_function_signature_hook(
         self, fullname: str
@@ -142,6 +143,9 @@ class ShapedPlugin(Plugin):
             return _taking(overload, [nodes.ARG_NAMED], _ANY) if self._decided else overload
         signatures = site.signatures()
         if signatures is None:
+            if site.receiver is not None and site.context is not self._explained:
+                self._explained = site.context
+                explain_receiver(site)
             return overload
         verdict = judge(site, signatures)
         self._overloads_left, self._decided = len(signatures.items) - 1, verdict is not None

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mypy import errorcodes as codes
 from mypy import nodes, types
 from mypy.checkmember import analyze_member_access
 from mypy.erasetype import erase_type
@@ -50,6 +51,7 @@ from shaped.mypy.terms import Call, Operand, Size, leaves
 SHAPE = ErrorCode("shape", "Check that a tensor op takes its operands", "shaped")
 
 _ANY = AnyType(TypeOfAny.special_form)
+_SPELLINGS = {"dim": "Say axis=", "dims": "Say axis=", "keepdim": "Say keepdims="}
 
 
 @dataclass
@@ -112,7 +114,9 @@ def judge(site: Site, signatures: FunctionLike) -> Type | None:
     if declared is None or found.certain:
         if found.problem is None and len(signatures.items) == 1:
             return None
-        checker.fail(found.problem or _no_signature(site, given), site.context, code=SHAPE)
+        problem = found.problem or _no_signature(site, given)
+        advice = (_SPELLINGS[keyword] for keyword in site.keywords if keyword in _SPELLINGS)
+        checker.fail(". ".join([problem, *advice]), site.context, code=SHAPE)
         site.reader.remember(site.context, None)
         return _erased(signatures)
     site.reader.remember(site.context, call if is_a(declared, MODULE) else found.shape)
@@ -123,6 +127,15 @@ def judge(site: Site, signatures: FunctionLike) -> Type | None:
         shape = None  # A constructor's type is as its signature says, even for literal data.
     computed = with_shapes(declared, lambda old: _refined(site.reader, old, shape))
     return _fitting(site, signatures, computed)
+
+
+def explain_receiver(site: Site) -> None:
+    """Add the op's own words, where mypy has said only that no signature takes the receiver."""
+    checker = site.reader.checker
+    with checker.msg.filter_errors():
+        call = _read(site, [checker.expr_checker.accept(arg) for arg in site.args])
+    if call is not None and (problem := rehearse(call).problem):
+        checker.note(problem, site.context, code=codes.MISC)
 
 
 def _erased(signatures: FunctionLike) -> Type:

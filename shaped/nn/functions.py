@@ -41,3 +41,6 @@ __all__ = [
     "try_rmse_loss",
     "try_smooth_l1_loss",
 ]
+
+for _name in __all__:  # So that pickle finds each here, and not where it was made.
+    globals()[_name].__module__ = __name__

@@ -3,10 +3,10 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import SupportsIndex, TypeAlias, TypeGuard
+from typing import TypeAlias
 
 from shaped import dims
-from shaped.dims import ONE, Dim, Shape, describe, describe_dim
+from shaped.dims import ONE, Dim, Shape, describe, describe_dim, is_index
 from shaped.errors import OutOfRange, ShapeError
 
 Axis: TypeAlias = int | type[int]
@@ -20,7 +20,9 @@ def as_shape(op: str, shape: object) -> Shape:
     """A tuple of dims, from what a user passed as one."""
     if not isinstance(shape, tuple | list):
         raise ShapeError(op, f"a shape is a tuple of sizes, such as (8,), not {shape!r}")
-    return tuple(dims.as_size(op, size) for size in shape)
+    sizes = tuple(dims.as_size(op, size) for size in shape)
+    check_limits(op, sizes)
+    return sizes
 
 
 def check_limits(op: str, shape: Shape) -> None:
@@ -31,12 +33,6 @@ def check_limits(op: str, shape: Shape) -> None:
         raise ShapeError(op, f"{describe(shape)} has more than 2**59 elements", shape)
 
 
-def is_index(value: object) -> TypeGuard[SupportsIndex]:
-    """Whether `value` is one of Python's or NumPy's integers. A bool is taken for a mistake."""
-    kind = type(value)  # `isinstance` with a protocol is far slower.
-    return kind is not bool and hasattr(kind, "__index__") and getattr(value, "ndim", 0) == 0
-
-
 def find(op: str, shape: Shape, axis: object) -> int:
     """The position of `axis` in `shape`."""
     if dims.is_name(axis):
@@ -45,7 +41,8 @@ def find(op: str, shape: Shape, axis: object) -> int:
         name = type(axis).__name__
         raise ShapeError(op, f"{axis!r} is a size. To select that axis, pass {name}.", shape)
     if not is_index(axis):
-        raise ShapeError(op, f"an axis is an index or a dim name, not {axis!r}", shape)
+        given = f"a {type(axis).__name__}" if hasattr(axis, "shape") else repr(axis)
+        raise ShapeError(op, f"an axis is an index or a dim name, not {given}", shape)
     index = operator.index(axis)
     if not -len(shape) <= index < len(shape):
         raise ShapeError(op, f"axis {index} is out of range for {describe(shape)}", shape)
@@ -67,6 +64,11 @@ def _find_name(op: str, shape: Shape, name: dims.Name) -> int:
 
 def find_all(op: str, shape: Shape, axes: Sequence[object]) -> tuple[int, ...]:
     """The positions of several axes, none of which may be given twice."""
+    for axis in axes:
+        if isinstance(axis, tuple | list):
+            raise ShapeError(op, f"takes its axes one by one, not as {axis!r}", shape)
+        if isinstance(axis, bool):
+            raise ShapeError(op, f"{axis} is no axis. Options such as keepdims go by name.", shape)
     found = tuple(find(op, shape, axis) for axis in axes)
     for position in found:
         if found.count(position) > 1:

@@ -66,6 +66,8 @@ def _advice(a: Shape, b: Shape, stretches: bool) -> str:
     pairs = list(zip(reversed(a), reversed(b), strict=False))
     if longer[-1:] == (1,) and unify(longer[:-1], shorter) is not None:
         return f"Drop the last axis with squeeze(-1){', or use broadcast_to' * stretches}."
+    if stretches and all(unify((x,), (y,)) or One in (type(x), type(y)) for x, y in pairs):
+        return "The result must have one operand's shape: stretch one with broadcast_to."
     if len(a) == len(b) and any(unify(a, p) is not None for p in itertools.permutations(b)):
         return "Their axes are in another order: use permute or transpose."
     if stretches and unify(longer[: len(shorter)], shorter) is not None:
@@ -74,8 +76,6 @@ def _advice(a: Shape, b: Shape, stretches: bool) -> str:
         return "The sizes agree but the names do not. If that is meant, use rename."
     if not stretches:
         return ""
-    if all(x == y or One in (type(x), type(y)) for x, y in pairs):
-        return "The result must have one operand's shape: stretch one with broadcast_to."
     if all(x == y or 1 in (x, y) for x, y in pairs):
         return "Only One stretches: make it with keepdims=True or unsqueeze, or use broadcast_to."
     return ""

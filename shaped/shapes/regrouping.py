@@ -38,8 +38,9 @@ def named(op: str, shape: Shape, names: Sequence[object]) -> Shape:
 
 def reshape(op: str, shape: Shape, target: Sequence[object]) -> Shape:
     """The sizes in `target`, without names. One of them may be -1."""
-    free = [i for i, size in enumerate(target) if axes.is_index(size) and size == -1]
+    free = [i for i, size in enumerate(target) if dims.is_index(size) and size == -1]
     new = [1 if i in free else dims.as_size(op, size) for i, size in enumerate(target)]
+    axes.check_limits(op, tuple(new))
     wanted = describe(tuple(-1 if i in free else dim for i, dim in enumerate(new)))
     if len(free) > 1 or (free and not all(new)):
         raise ShapeError(op, f"the size of -1 cannot be told in {wanted}", shape)
@@ -123,6 +124,32 @@ def _undoes(dim: int, into: Shape) -> bool:
         if all(map(_undoes, factors, halves)):
             return True
     return False
+
+
+def chunk(op: str, shape: Shape, axis: int, count: int, into: object) -> int:
+    """The dim of each of `count` equal parts of an axis."""
+    dim = shape[axis]
+    if not count or dim % count:
+        problem = f"{describe_dim(dim)} does not divide into {count} equal parts"
+        raise ShapeError(op, f"{problem}, in {describe(shape)}. Use slices or narrow.", shape)
+    if into is None:
+        return dims.resized(dim, dim // count)
+    return label(op, axes.replaced(shape, axis, dim // count), dim // count, into)
+
+
+def cat(op: str, shapes: Sequence[Shape], axis: int) -> Shape:
+    """The shape of several tensors joined along an axis, which has one name in all of them."""
+    whole = shapes[0]
+    for part in shapes[1:]:
+        joined = concat(op, whole, part, axis, None)
+        a, b = whole[axis], part[axis]
+        names = [int if type(dim) is One else type(dim) for dim in (a, b)]
+        if not dims.compatible(*names):
+            problem = f"{describe_dim(a)} and {describe_dim(b)} have different names"
+            raise ShapeError(op, f"{problem}. Use rename, or concat.", whole, part)
+        named = a if dims.is_named(names[0]) else b
+        whole = axes.replaced(joined, axis, dims.resized(named, a + b))
+    return whole
 
 
 def concat(op: str, a: Shape, b: Shape, axis: int, into: object) -> Shape:

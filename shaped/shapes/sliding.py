@@ -1,14 +1,15 @@
 """Rules for windows that slide over an image: convolution and pooling."""
 
+import bisect
 import itertools
+import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from shaped import dims
-from shaped.dims import Shape, describe, describe_dim
+from shaped.dims import Shape, describe, describe_dim, is_index
 from shaped.errors import ShapeError
-from shaped.shapes.axes import is_index
 
 PerAxis: TypeAlias = int | Sequence[int]
 """One number for all spatial axes, or one for each."""
@@ -19,6 +20,7 @@ Margins: TypeAlias = int | Sequence[int | tuple[int, int]]
 Padding: TypeAlias = Margins | Literal["same", "valid"]
 
 _LARGEST = 2**31 - 1
+_MAX_PATCHES = 2**14  # Each is a step of its own, and takes time to plan.
 
 
 class Patch(NamedTuple):
@@ -60,14 +62,11 @@ class Slide(NamedTuple):
 
     def reach(self, tap: int, size: int, windows: range) -> range:
         """Those of `windows` in which `tap` lands inside the image."""
-        inside = _inside(self.at(0, tap), self.stride, size)
-        return range(max(inside.start, windows.start), min(inside.stop, windows.stop))
+        return _inside(self.at(0, tap), self.stride, size, windows)
 
     def by_tap(self, size: int, windows: range, *, disjoint: bool = False) -> Iterator[Patch]:
         """Patches that hold each tap once. In a `disjoint` one, no element is landed on twice."""
-        every = range(self.kernel)
-        for reach, alike in itertools.groupby(every, lambda tap: self.reach(tap, size, windows)):
-            taps = list(alike)
+        for taps, reach in _runs(self.kernel, lambda tap: self.reach(tap, size, windows)):
             apart = (self.stride - 1) // self.dilation + 1
             step = apart if disjoint and len(reach) > 1 else len(taps)
             for first in taps[::step] if reach else ():
@@ -75,19 +74,34 @@ class Slide(NamedTuple):
 
     def by_window(self, size: int, count: int) -> Iterator[Patch]:
         """Patches that hold each window once, with all of its taps that land inside the image."""
-        reaches = [self.reach(tap, size, range(count)) for tap in range(self.kernel)]
-        edges = {0, count, *(edge for x in reaches if x for edge in (x.start, x.stop))}
-        for start, stop in itertools.pairwise(sorted(edges)):
-            taps = _inside(self.at(start, 0), self.dilation, size)
-            yield Patch(range(start, stop), range(max(taps.start, 0), min(taps.stop, self.kernel)))
+        every = range(self.kernel)
+        runs = _runs(count, lambda window: _inside(self.at(window, 0), self.dilation, size, every))
+        return itertools.starmap(Patch, runs)
 
 
 Slides: TypeAlias = tuple[Slide, ...]
 
 
-def _inside(start: int, step: int, size: int) -> range:
-    """Every `i` for which `start + i * step` lies in `range(size)`."""
-    return range(-(start // step), -((start - size) // step))
+def _inside(start: int, step: int, size: int, among: range) -> range:
+    """Each `i` `among` some, for which `start + i * step` lies in `range(size)`."""
+    ends = -(start // step), -((start - size) // step)
+    return range(*(min(max(end, among.start), among.stop) for end in ends))
+
+
+def _runs(count: int, pick: Callable[[int], range]) -> Iterator[tuple[range, range]]:
+    """The runs of `range(count)` that pick one range, each with that. Its ends must never rise."""
+
+    def ends(i: int) -> tuple[int, int]:
+        picked = pick(i)
+        return -picked.start, -picked.stop
+
+    start = 0
+    while start < count:
+        stop = start + 1
+        if ends(stop) == ends(start):
+            stop = bisect.bisect_right(range(count), ends(start), stop, key=ends)
+        yield range(start, stop), pick(start)
+        start = stop
 
 
 def whole_number(op: str, what: str, value: object, least: int) -> int:
@@ -167,10 +181,15 @@ def slid(op: str, shape: Shape, slides: Slides, ceil_mode: bool = False) -> Shap
 def pool(op: str, shape: Shape, slides: Slides, ceil_mode: bool) -> Shape:
     """The shape of a pooled image. Every window must hold some of the image."""
     counts = slid(op, shape, slides, ceil_mode)
+    kinds = []
     for dim, count, slide in zip(shape[-len(slides) :], counts, slides, strict=True):
-        if not all(patch.taps for patch in slide.by_window(dim, count)):
+        kinds.append(list(itertools.islice(slide.by_window(dim, count), _MAX_PATCHES + 1)))
+        if not all(patch.taps for patch in kinds[-1]):
             problem = f"a window along {describe_dim(dim)} of {describe(shape)} holds only padding"
             raise ShapeError(op, f"{problem}. Pad by at most half the kernel.", shape)
+    if math.prod(map(len, kinds)) > _MAX_PATCHES:
+        problem = f"the padding cuts the windows on {describe(shape)} in over {_MAX_PATCHES:,} ways"
+        raise ShapeError(op, f"{problem}. Pad with pad, and then pool without padding.", shape)
     return (*shape[: -len(slides)], *counts)
 
 

@@ -6,6 +6,7 @@
 from shaped.result import twin
 from shaped.tensor import arrays as _arrays
 from shaped.tensor.ops import activations as _activations
+from shaped.tensor.ops import alike as _alike
 from shaped.tensor.ops import arithmetic as _arithmetic
 from shaped.tensor.ops import asserting as _asserting
 from shaped.tensor.ops import attending as _attending
@@ -23,7 +24,9 @@ from shaped.tensor.ops import pooling as _pooling
 from shaped.tensor.ops import products as _products
 from shaped.tensor.ops import reductions as _reductions
 from shaped.tensor.ops import reordering as _reordering
+from shaped.tensor.ops import repeating as _repeating
 from shaped.tensor.ops import rows as _rows
+from shaped.tensor.ops import scattering as _scattering
 from shaped.tensor.ops import slicing as _slicing
 from shaped.tensor.ops import tracing as _tracing
 from shaped.tensor.ops import upscaling as _upscaling
@@ -83,6 +86,8 @@ log = _activations.log
 try_log = twin(_activations.log)
 ln = _activations.ln
 try_ln = twin(_activations.ln)
+log2 = _activations.log2
+try_log2 = twin(_activations.log2)
 log1p = _activations.log1p
 try_log1p = twin(_activations.log1p)
 erf = _activations.erf
@@ -99,6 +104,10 @@ acos = _activations.acos
 try_acos = twin(_activations.acos)
 atan = _activations.atan
 try_atan = twin(_activations.atan)
+sinh = _activations.sinh
+try_sinh = twin(_activations.sinh)
+cosh = _activations.cosh
+try_cosh = twin(_activations.cosh)
 ceil = _activations.ceil
 try_ceil = twin(_activations.ceil)
 floor = _activations.floor
@@ -139,6 +148,8 @@ maximum = _arithmetic.maximum
 try_maximum = twin(_arithmetic.maximum)
 minimum = _arithmetic.minimum
 try_minimum = twin(_arithmetic.minimum)
+atan2 = _arithmetic.atan2
+try_atan2 = twin(_arithmetic.atan2)
 neg = _arithmetic.neg
 try_neg = twin(_arithmetic.neg)
 clamp = _arithmetic.clamp
@@ -165,6 +176,8 @@ logical_not = _logic.logical_not
 try_logical_not = twin(_logic.logical_not)
 isnan = _logic.isnan
 try_isnan = twin(_logic.isnan)
+isinf = _logic.isinf
+try_isinf = twin(_logic.isinf)
 isfinite = _logic.isfinite
 try_isfinite = twin(_logic.isfinite)
 where = _logic.where
@@ -187,6 +200,16 @@ tolist = _arrays.tolist
 try_tolist = twin(_arrays.tolist)
 item = _arrays.item
 try_item = twin(_arrays.item)
+zeros_like = _alike.zeros_like
+try_zeros_like = twin(_alike.zeros_like)
+ones_like = _alike.ones_like
+try_ones_like = twin(_alike.ones_like)
+full_like = _alike.full_like
+try_full_like = twin(_alike.full_like)
+uniform_like = _alike.uniform_like
+try_uniform_like = twin(_alike.uniform_like)
+normal_like = _alike.normal_like
+try_normal_like = twin(_alike.normal_like)
 narrow = _slicing.narrow
 try_narrow = twin(_slicing.narrow)
 select = _slicing.select
@@ -199,8 +222,16 @@ gather = _gathering.gather
 try_gather = twin(_gathering.gather)
 take = _gathering.take
 try_take = twin(_gathering.take)
+chunk = _slicing.chunk
+try_chunk = twin(_slicing.chunk)
+scatter_add = _scattering.scatter_add
+try_scatter_add = twin(_scattering.scatter_add)
+index_add = _scattering.index_add
+try_index_add = twin(_scattering.index_add)
 matmul = _products.matmul
 try_matmul = twin(_products.matmul)
+outer = _repeating.outer
+try_outer = twin(_repeating.outer)
 sum = _reductions.sum
 try_sum = twin(_reductions.sum)
 max = _reductions.max
@@ -209,12 +240,14 @@ min = _reductions.min
 try_min = twin(_reductions.min)
 mean = _reductions.mean
 try_mean = twin(_reductions.mean)
+logsumexp = _reductions.logsumexp
+try_logsumexp = twin(_reductions.logsumexp)
+norm = _reductions.norm
+try_norm = twin(_reductions.norm)
 var = _reductions.var
 try_var = twin(_reductions.var)
 std = _reductions.std
 try_std = twin(_reductions.std)
-logsumexp = _reductions.logsumexp
-try_logsumexp = twin(_reductions.logsumexp)
 any = _reductions.any
 try_any = twin(_reductions.any)
 all = _reductions.all
@@ -227,6 +260,8 @@ softmax = _rows.softmax
 try_softmax = twin(_rows.softmax)
 log_softmax = _rows.log_softmax
 try_log_softmax = twin(_rows.log_softmax)
+normalize = _rows.normalize
+try_normalize = twin(_rows.normalize)
 cumsum = _rows.cumsum
 try_cumsum = twin(_rows.cumsum)
 flip = _reordering.flip
@@ -241,6 +276,10 @@ nans_to = _masking.nans_to
 try_nans_to = twin(_masking.nans_to)
 one_hot = _masking.one_hot
 try_one_hot = twin(_masking.one_hot)
+sort = _choosing.sort
+try_sort = twin(_choosing.sort)
+argsort = _choosing.argsort
+try_argsort = twin(_choosing.argsort)
 topk = _choosing.topk
 try_topk = twin(_choosing.topk)
 categorical = _choosing.categorical
@@ -289,6 +328,10 @@ broadcast_like = _views.broadcast_like
 try_broadcast_like = twin(_views.broadcast_like)
 concat = _joining.concat
 try_concat = twin(_joining.concat)
+cat = _joining.cat
+try_cat = twin(_joining.cat)
+repeat_interleave = _repeating.repeat_interleave
+try_repeat_interleave = twin(_repeating.repeat_interleave)
 stack = _joining.stack
 try_stack = twin(_joining.stack)
 
@@ -301,23 +344,28 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "argsort",
     "asin",
     "astype",
     "atan",
+    "atan2",
     "attention",
     "avg_pool2d",
     "backward",
     "broadcast_like",
     "broadcast_to",
+    "cat",
     "categorical",
     "ceil",
     "check",
+    "chunk",
     "clamp",
     "concat",
     "conv1d",
     "conv2d",
     "conv_transpose2d",
     "cos",
+    "cosh",
     "cumsum",
     "detach",
     "div",
@@ -331,6 +379,7 @@ __all__ = [
     "flip",
     "floor",
     "floor_divide",
+    "full_like",
     "gather",
     "ge",
     "gelu",
@@ -338,7 +387,9 @@ __all__ = [
     "hard_shrink",
     "hard_sigmoid",
     "hard_swish",
+    "index_add",
     "isfinite",
+    "isinf",
     "isnan",
     "item",
     "le",
@@ -346,6 +397,7 @@ __all__ = [
     "ln",
     "log",
     "log1p",
+    "log2",
     "log_softmax",
     "logical_and",
     "logical_not",
@@ -371,8 +423,13 @@ __all__ = [
     "narrow",
     "ne",
     "neg",
+    "norm",
+    "normal_like",
+    "normalize",
     "numpy",
     "one_hot",
+    "ones_like",
+    "outer",
     "pad",
     "permute",
     "pick",
@@ -384,20 +441,24 @@ __all__ = [
     "relu6",
     "remainder",
     "rename",
+    "repeat_interleave",
     "reshape",
     "roll",
     "round",
     "rsqrt",
+    "scatter_add",
     "select",
     "selu",
     "sigmoid",
     "sign",
     "silu",
     "sin",
+    "sinh",
     "softmax",
     "softplus",
     "softshrink",
     "softsign",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -427,23 +488,28 @@ __all__ = [
     "try_any",
     "try_argmax",
     "try_argmin",
+    "try_argsort",
     "try_asin",
     "try_astype",
     "try_atan",
+    "try_atan2",
     "try_attention",
     "try_avg_pool2d",
     "try_backward",
     "try_broadcast_like",
     "try_broadcast_to",
+    "try_cat",
     "try_categorical",
     "try_ceil",
     "try_check",
+    "try_chunk",
     "try_clamp",
     "try_concat",
     "try_conv1d",
     "try_conv2d",
     "try_conv_transpose2d",
     "try_cos",
+    "try_cosh",
     "try_cumsum",
     "try_detach",
     "try_div",
@@ -457,6 +523,7 @@ __all__ = [
     "try_flip",
     "try_floor",
     "try_floor_divide",
+    "try_full_like",
     "try_gather",
     "try_ge",
     "try_gelu",
@@ -464,7 +531,9 @@ __all__ = [
     "try_hard_shrink",
     "try_hard_sigmoid",
     "try_hard_swish",
+    "try_index_add",
     "try_isfinite",
+    "try_isinf",
     "try_isnan",
     "try_item",
     "try_le",
@@ -472,6 +541,7 @@ __all__ = [
     "try_ln",
     "try_log",
     "try_log1p",
+    "try_log2",
     "try_log_softmax",
     "try_logical_and",
     "try_logical_not",
@@ -497,8 +567,13 @@ __all__ = [
     "try_narrow",
     "try_ne",
     "try_neg",
+    "try_norm",
+    "try_normal_like",
+    "try_normalize",
     "try_numpy",
     "try_one_hot",
+    "try_ones_like",
+    "try_outer",
     "try_pad",
     "try_permute",
     "try_pick",
@@ -510,20 +585,24 @@ __all__ = [
     "try_relu6",
     "try_remainder",
     "try_rename",
+    "try_repeat_interleave",
     "try_reshape",
     "try_roll",
     "try_round",
     "try_rsqrt",
+    "try_scatter_add",
     "try_select",
     "try_selu",
     "try_sigmoid",
     "try_sign",
     "try_silu",
     "try_sin",
+    "try_sinh",
     "try_softmax",
     "try_softplus",
     "try_softshrink",
     "try_softsign",
+    "try_sort",
     "try_split",
     "try_sqrt",
     "try_square",
@@ -546,13 +625,20 @@ __all__ = [
     "try_tril",
     "try_triu",
     "try_unbind",
+    "try_uniform_like",
     "try_unsqueeze",
     "try_upscale2d",
     "try_var",
     "try_where",
+    "try_zeros_like",
     "unbind",
+    "uniform_like",
     "unsqueeze",
     "upscale2d",
     "var",
     "where",
+    "zeros_like",
 ]
+
+for _name in __all__:  # So that pickle finds each here, and not where it was made.
+    globals()[_name].__module__ = __name__

@@ -113,18 +113,28 @@ def as_number(op: str, value: Any, dtype: Dtype, *, or_tensor: bool = False) -> 
     floating = issubclass(dtype, Floating)
     if floating and isinstance(value, float):
         return value
-    if not isinstance(value, int | number_types.Real | np.bool_):
+    if type(value) is not int and not _is_number(value):
         if or_tensor:
             raise not_a_tensor(op, value)
         raise TypeError(f"{op}: expected a number, not {type(value).__name__}")
     if floating:
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError:
+            raise DtypeError(f"{op}: the number is too large for any float") from None
     allowed = range(2) if dtype is bool_ else dtypes.integer_range(dtype)
     if not isinstance(value, int | np.integer | np.bool_) or int(value) not in allowed:
         raise DtypeError(
             f"{op}: {value} is not a value of {dtype.__name__}. Convert the tensor with astype."
         )
     return value if type(value) is int else int(value)
+
+
+def _is_number(value: object) -> bool:
+    """A timedelta is registered as an integer, and a bfloat16 as nothing."""
+    if isinstance(value, number_types.Real | np.bool_):
+        return not isinstance(value, np.timedelta64)
+    return isinstance(value, np.generic) and isinstance(value, dtypes.bf16.type)
 
 
 def unary(

@@ -6,6 +6,7 @@
 from shaped.result import twin
 from shaped.tensor import arrays as _arrays
 from shaped.tensor.ops import activations as _activations
+from shaped.tensor.ops import alike as _alike
 from shaped.tensor.ops import arithmetic as _arithmetic
 from shaped.tensor.ops import asserting as _asserting
 from shaped.tensor.ops import attending as _attending
@@ -23,7 +24,9 @@ from shaped.tensor.ops import pooling as _pooling
 from shaped.tensor.ops import products as _products
 from shaped.tensor.ops import reductions as _reductions
 from shaped.tensor.ops import reordering as _reordering
+from shaped.tensor.ops import repeating as _repeating
 from shaped.tensor.ops import rows as _rows
+from shaped.tensor.ops import scattering as _scattering
 from shaped.tensor.ops import slicing as _slicing
 from shaped.tensor.ops import tracing as _tracing
 from shaped.tensor.ops import upscaling as _upscaling
@@ -93,6 +96,8 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_log = twin(_activations.log)
     ln = _activations.ln
     try_ln = twin(_activations.ln)
+    log2 = _activations.log2
+    try_log2 = twin(_activations.log2)
     log1p = _activations.log1p
     try_log1p = twin(_activations.log1p)
     erf = _activations.erf
@@ -109,6 +114,10 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_acos = twin(_activations.acos)
     atan = _activations.atan
     try_atan = twin(_activations.atan)
+    sinh = _activations.sinh
+    try_sinh = twin(_activations.sinh)
+    cosh = _activations.cosh
+    try_cosh = twin(_activations.cosh)
     ceil = _activations.ceil
     try_ceil = twin(_activations.ceil)
     floor = _activations.floor
@@ -163,6 +172,8 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_maximum = twin(_arithmetic.maximum)
     minimum = _arithmetic.minimum
     try_minimum = twin(_arithmetic.minimum)
+    atan2 = _arithmetic.atan2
+    try_atan2 = twin(_arithmetic.atan2)
     neg = _arithmetic.neg
     try_neg = twin(_arithmetic.neg)
     __neg__ = _arithmetic.neg
@@ -203,6 +214,8 @@ class TensorMethods(Value, Generic[S, E, D]):
     __invert__ = _logic.logical_not
     isnan = _logic.isnan
     try_isnan = twin(_logic.isnan)
+    isinf = _logic.isinf
+    try_isinf = twin(_logic.isinf)
     isfinite = _logic.isfinite
     try_isfinite = twin(_logic.isfinite)
     where = _logic.where_method
@@ -225,6 +238,16 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_tolist = twin(_arrays.tolist)
     item = _arrays.item
     try_item = twin(_arrays.item)
+    zeros_like = _alike.zeros_like
+    try_zeros_like = twin(_alike.zeros_like)
+    ones_like = _alike.ones_like
+    try_ones_like = twin(_alike.ones_like)
+    full_like = _alike.full_like
+    try_full_like = twin(_alike.full_like)
+    uniform_like = _alike.uniform_like
+    try_uniform_like = twin(_alike.uniform_like)
+    normal_like = _alike.normal_like
+    try_normal_like = twin(_alike.normal_like)
     __getitem__ = _slicing.getitem
     narrow = _slicing.narrow
     try_narrow = twin(_slicing.narrow)
@@ -238,9 +261,17 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_gather = twin(_gathering.gather)
     take = _gathering.take
     try_take = twin(_gathering.take)
+    chunk = _slicing.chunk
+    try_chunk = twin(_slicing.chunk)
+    scatter_add = _scattering.scatter_add
+    try_scatter_add = twin(_scattering.scatter_add)
+    index_add = _scattering.index_add
+    try_index_add = twin(_scattering.index_add)
     matmul = _products.matmul
     try_matmul = twin(_products.matmul)
     __matmul__ = _products.matmul
+    outer = _repeating.outer
+    try_outer = twin(_repeating.outer)
     sum = _reductions.sum
     try_sum = twin(_reductions.sum)
     max = _reductions.max
@@ -249,12 +280,14 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_min = twin(_reductions.min)
     mean = _reductions.mean
     try_mean = twin(_reductions.mean)
+    logsumexp = _reductions.logsumexp
+    try_logsumexp = twin(_reductions.logsumexp)
+    norm = _reductions.norm
+    try_norm = twin(_reductions.norm)
     var = _reductions.var
     try_var = twin(_reductions.var)
     std = _reductions.std
     try_std = twin(_reductions.std)
-    logsumexp = _reductions.logsumexp
-    try_logsumexp = twin(_reductions.logsumexp)
     any = _reductions.any
     try_any = twin(_reductions.any)
     all = _reductions.all
@@ -267,6 +300,8 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_softmax = twin(_rows.softmax)
     log_softmax = _rows.log_softmax
     try_log_softmax = twin(_rows.log_softmax)
+    normalize = _rows.normalize
+    try_normalize = twin(_rows.normalize)
     cumsum = _rows.cumsum
     try_cumsum = twin(_rows.cumsum)
     flip = _reordering.flip
@@ -281,6 +316,10 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_nans_to = twin(_masking.nans_to)
     one_hot = _masking.one_hot
     try_one_hot = twin(_masking.one_hot)
+    sort = _choosing.sort
+    try_sort = twin(_choosing.sort)
+    argsort = _choosing.argsort
+    try_argsort = twin(_choosing.argsort)
     topk = _choosing.topk
     try_topk = twin(_choosing.topk)
     categorical = _choosing.categorical
@@ -327,6 +366,8 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_broadcast_like = twin(_views.broadcast_like)
     concat = _joining.concat
     try_concat = twin(_joining.concat)
+    repeat_interleave = _repeating.repeat_interleave
+    try_repeat_interleave = twin(_repeating.repeat_interleave)
 
 
 class DeviceMethods(Place, Generic[D]):
@@ -346,6 +387,8 @@ class DeviceMethods(Place, Generic[D]):
     try_normal = twin(_creation.normal)
     arange = _creation.arange
     try_arange = twin(_creation.arange)
+    randperm = _choosing.randperm
+    try_randperm = twin(_choosing.randperm)
 
 __all__ = [
     "DeviceMethods",

@@ -20,7 +20,7 @@ from shaped.autodiff.tape import Node
 from shaped.dims import Shape, describe
 from shaped.dtypes import DType, Dtype, Floating, Number
 from shaped.errors import ShapeError
-from shaped.tensor import annotation, arrays, dlpack, observing
+from shaped.tensor import annotation, arrays, dlpack, hints, observing
 from shaped.tensor.device import Device
 from shaped.tensor.methods import TensorMethods
 from shaped.tensor.ops import activations, conversion, logic, reductions, slicing, views
@@ -71,6 +71,12 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
 
         def __class_getitem__(cls, args):
             return annotation.checkable(super().__class_getitem__(args))
+
+        def __setitem__(self, index, value):
+            raise TypeError(
+                "a tensor never changes, so it has no item assignment. Make a new one with where, "
+                "masked_fill, index_add or cat. A parameter changes by assign."
+            )
 
     @property
     def shape(self) -> S:
@@ -194,6 +200,8 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
         copy: bool | None = None,
     ) -> Any:
         """A copy, since the consumer could write to it, unless `copy=False` asks to share."""
+        if stream is not None and (dl_device or self.__dlpack_device__()) == dlpack.CPU:
+            raise ValueError("__dlpack__: the host has no streams, so stream must be None")
         if copy is False and any(stride < 0 for stride in self._spec.layout.strides):
             # PyTorch would abort the process.
             raise BufferError("a tensor with negative strides cannot be shared. Export a copy.")
@@ -221,3 +229,4 @@ def _unpickle(raw: bytes, shape: Shape, dtype: Dtype, device: Place) -> Value:
 
 
 results_are(Tensor)
+hints.explain(Tensor, hints.TENSOR, settable=False)

@@ -1,11 +1,16 @@
 """The type variables of the ops' signatures."""
 
-from typing import Any, Literal, Never, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, Literal, Never, TypeVar, TypeVarTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shaped.dtypes import DType, Floating, Integer, Number
+from shaped.dims import Dim
+from shaped.dtypes import DType, Floating, Integer, Number, bool_
+
+if TYPE_CHECKING:
+    from shaped.tensor.patterns import Unranked
+    from shaped.tensor.tensor import Tensor
 
 # Whole shapes, and any number of dims.
 S = TypeVar("S", bound=tuple[Any, ...])
@@ -35,6 +40,7 @@ L2 = TypeVar("L2", bound=Literal[0] | int)
 L3 = TypeVar("L3", bound=Literal[0] | int)
 L4 = TypeVar("L4", bound=Literal[0] | int)
 L5 = TypeVar("L5", bound=Literal[0] | int)
+Name = TypeVar("Name", bound=Dim)
 
 # Dtypes. `E` is the one that `Tensor` is generic in.
 E = TypeVar("E", bound=DType, covariant=True)
@@ -47,6 +53,12 @@ I = TypeVar("I", bound=Integer)  # noqa: E741
 # Devices.
 D = TypeVar("D")
 D2 = TypeVar("D2")
+
+# What `item` takes. As plain types, they would be ambiguous for a dtype or device of `Any`.
+OneFloat = TypeVar("OneFloat", bound="Tensor[tuple[()], Floating] | Unranked[Floating, Any]")
+OneInt = TypeVar("OneInt", bound="Tensor[tuple[()], Integer] | Unranked[Integer, Any]")
+OneBool = TypeVar("OneBool", bound="Tensor[tuple[()], bool_] | Unranked[bool_, Any]")
+OneValue = TypeVar("OneValue", bound="Tensor[tuple[()], DType] | Unranked[DType, Any]")
 
 # What `tensor` takes. As plain types, they would be ambiguous for an array whose type holds `Any`.
 Data = TypeVar("Data")

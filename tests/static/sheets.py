@@ -111,6 +111,11 @@ def untyped(sheet, *, spellings=False):
     return {f"{sheet}_untyped": (UNTYPED_OPERANDS, lines)}
 
 
+def models():
+    """Whole programs, in which a checker must find nothing."""
+    return {path.stem: (path.read_text(), []) for path in (FOLDER.parent / "models").glob("*.py")}
+
+
 def verify(programs, folder, check, *, words=False):
     """Fail with every line of which `check` does not say what its sheet does."""
     expected = {}

@@ -3,10 +3,13 @@
 import ast
 import builtins
 import inspect
+import pickle
 
 import pytest
 
 import shaped
+from shaped.nn import functions as nn_functions
+from shaped.tensor import functions
 from tools.checkers import ROOT
 from tools.signatures import stubs
 from tools.signatures.members import members
@@ -52,3 +55,9 @@ def test_a_faulty_case_is_refused(case, words):
 def test_two_ops_cannot_share_a_name():
     with pytest.raises(ValueError, match="more than one op is called sum"):
         members([Op("reductions.sum", []), Op("reductions.max", [], alias="sum")], METHOD)
+
+
+def test_every_function_can_be_sent_to_another_process():
+    for module in (functions, nn_functions):
+        for function in map(vars(module).get, module.__all__):
+            assert pickle.loads(pickle.dumps(function)) is function

@@ -16,6 +16,7 @@ ALWAYS = "ops", "layers", "activations", "generic"
 
 def test_mypy_alone(mypy, tmp_path):
     programs = typed("ops", spellings=True) | untyped("ops") | untyped("generic")
+    programs |= sheets.models()
     for sheet in (*ALWAYS[1:], "uncomputed"):
         programs |= typed(sheet)
     sheets.verify(programs, tmp_path, functools.partial(mypy, plugin=False))
@@ -23,6 +24,7 @@ def test_mypy_alone(mypy, tmp_path):
 
 def test_mypy_with_the_plugin(mypy, tmp_path):
     programs = typed("ops") | typed("layers") | typed("generic") | typed("computed", spellings=True)
+    programs |= sheets.models()
     check = functools.partial(mypy, plugin=True)
     sheets.verify(programs | untyped("computed"), tmp_path, check, words=True)
 

@@ -31,6 +31,12 @@ S, E, D = TypeVar("S"), TypeVar("E"), TypeVar("D")
 """
 
 
+_HOMING = """
+for _name in __all__:  # So that pickle finds each here, and not where it was made.
+    globals()[_name].__module__ = __name__
+"""
+
+
 def contents() -> dict[str, str]:
     """The text of each file, by its path in the repository."""
     ops = all_ops()
@@ -60,6 +66,6 @@ def _classes(*classes: Sequence[Member]) -> tuple[str, str]:
 def _functions(doc: str, found: Sequence[Member]) -> tuple[str, str]:
     exports = [member.name for member in found]
     return (
-        bindings.module(doc, found, "\n" + bindings.assignments(found), exports),
+        bindings.module(doc, found, "\n" + bindings.assignments(found), exports) + _HOMING,
         stubs.module(stubs.declarations(found), exports),
     )

@@ -62,6 +62,11 @@ class At(NamedTuple):
         """The type of an `axis` argument that selects it, by index or by name."""
         return f"Literal[{self.position}] | AxisOf[{self.dim}]"
 
+    @property
+    def resized(self) -> str:
+        """The type of an operand whose size changes along this axis, and gives `T(shape)`."""
+        return Like(self.replaced(f"Resized[{self.dim}]"))
+
     def axis_or_default(self, default: int) -> str:
         """`axis`, for a parameter whose default is an index."""
         return Default(self.axis) if self.position == default else self.axis

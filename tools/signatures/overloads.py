@@ -11,6 +11,8 @@ from tools.signatures.model import DEVICE, FUNCTION, NN, OMITTED, Case, Default,
 from tools.signatures.notation import UNKNOWN
 
 _DTYPE_VARIABLES = {"DType": "E1", "Number": "N", "Floating": "F", "Integer": "I", "bool_": "bool_"}
+_NUMBERS = "int", "float", "bool"
+"""An operand that a function takes, but that has no methods of ours."""
 
 
 class Overload(NamedTuple):
@@ -32,7 +34,7 @@ def overloads(op: Op, home: Home) -> list[Overload]:
     first = next(iter(signature.parameters))
     cases = [case for case in op.cases if home & case.only]
     if home not in FUNCTION | NN | DEVICE:
-        cases = [case for case in cases if _shape_of(case.parameters[first])]
+        cases = [case for case in cases if case.parameters[first] not in _NUMBERS]
     if op.unknown_rank and home is not DEVICE:
         cases = _with_unknown_rank(cases, signature, home)
     return [_overload(op, signature, case, home) for case in cases]

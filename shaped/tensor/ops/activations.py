@@ -6,7 +6,7 @@ from typing_extensions import deprecated
 
 from shaped.dtypes import Number
 from shaped.formulas import activations as formulas
-from shaped.formulas import elementary
+from shaped.formulas import elementary, transcendental
 from shaped.ir import scalar
 from shaped.tensor.lifting import Pointwise, unary, with_setting
 from shaped.tensor.value import Value
@@ -39,6 +39,7 @@ exp = unary(scalar.exp)
 expm1 = unary(scalar.expm1)
 log = unary(scalar.log)
 ln = unary(scalar.log, name="ln", doc="The natural logarithm, as `log` is.")
+log2 = unary(transcendental.log2)
 log1p = unary(scalar.log1p)
 erf = unary(scalar.erf)
 sin = unary(scalar.sin)
@@ -47,6 +48,8 @@ tan = unary(scalar.tan)
 asin = unary(scalar.asin)
 acos = unary(scalar.acos)
 atan = unary(scalar.atan)
+sinh = unary(transcendental.sinh)
+cosh = unary(transcendental.cosh)
 ceil = unary(scalar.ceil)
 floor = unary(scalar.floor)
 round = unary(scalar.round)

@@ -2,8 +2,11 @@
 
 import operator
 
+import numpy as np
+
 from shaped.dtypes import Floating, Number
 from shaped.formulas import arithmetic as formulas
+from shaped.formulas import transcendental
 from shaped.ir import scalar
 from shaped.tensor.lifting import Pointwise, binary, unary
 from shaped.tensor.value import Value
@@ -27,6 +30,9 @@ minimum = binary(
     "minimum",
     "The smaller, or NaN if either is. A tie splits the gradient.",
 )
+atan2 = binary(
+    transcendental.atan2, Floating, "atan2", "atan(x / other), in the quadrant of (other, x)."
+)
 neg = unary(operator.neg, Number, doc="-x.")
 
 _power = Pointwise(operator.pow)
@@ -37,7 +43,7 @@ _whole_powers: dict[object, Pointwise] = {
 
 def pow(x: Value | float, other: Value | float, /) -> Value:
     """x ** other. A negative base needs a whole exponent, or gives NaN."""
-    if type(other) in (int, float) and other in _whole_powers:
+    if isinstance(other, int | float | np.number) and other in _whole_powers:
         return _whole_powers[other](x)
     return _power(x, other)
 

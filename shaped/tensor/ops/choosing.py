@@ -1,32 +1,47 @@
-"""Choosing positions along an axis: the best few, or one at random."""
-
-from collections.abc import Sequence
+"""Choosing positions along an axis: all in order, the best few, or at random."""
 
 from shaped import dims, dtypes
-from shaped.dims import ONE, describe, describe_dim
+from shaped.composites.ranking import TopK
+from shaped.dims import describe, describe_dim
 from shaped.dtypes import Floating, Number, i64
 from shaped.errors import ShapeError
 from shaped.formulas import random, ranking
-from shaped.ir.layout import Layout, dense_strides
-from shaped.ir.primitives import SCRATCH, Map, Program, Ref, Step, aligned, zero
-from shaped.ir.scalar import Scalar, element, number
+from shaped.ir.layout import dense_strides
+from shaped.ir.scalar import element, number
 from shaped.shapes.axes import Axis, find, replaced
 from shaped.tensor import generator
 from shaped.tensor.dispatch import apply
 from shaped.tensor.ops.gathering import gather
-from shaped.tensor.ops.reductions import argmax, position_in_row
+from shaped.tensor.ops.reductions import argmax
 from shaped.tensor.ops.tracing import detach
-from shaped.tensor.ops.windows import Window
 from shaped.tensor.plan import Plan, Specs, operation
+from shaped.tensor.spec import Place
 from shaped.tensor.sweep import Sweep, per_point, suffix
 from shaped.tensor.value import Value, spec_of
+
+
+def sort(x: Value, /, axis: Axis = -1, *, descending: bool = False) -> tuple[Value, Value]:
+    """The elements of an axis in order, and their indices, which are `argsort`'s."""
+    indices = _order("sort", x, axis, descending)
+    return gather(x, axis, indices), indices
+
+
+def argsort(x: Value, /, axis: Axis = -1, *, descending: bool = False) -> Value:
+    """The indices that put an axis in order. NaN is the largest, and ties keep their order."""
+    return _order("argsort", x, axis, descending)
+
+
+def _order(op: str, x: Value, axis: Axis, descending: bool) -> Value:
+    spec = spec_of(op, x)
+    dtypes.require(op, spec.dtype, Number)
+    at = find(op, spec.shape, axis)
+    return apply(_topk(spec.shape[at], at, bool(descending)), (x,))
 
 
 def topk(x: Value, /, k: int, axis: Axis = -1, *, largest: bool = True) -> tuple[Value, Value]:
     """The `k` largest elements of an axis, in order, and their indices. It takes `k`'s name.
 
-    NaN is larger than any number, and of equal elements the earlier comes first. Each of the `k`
-    costs a pass over the axis, so this is no way to sort a long one.
+    NaN is larger than any number, and of equal elements the earlier comes first.
     """
     indices = apply(_topk(k, axis, bool(largest)), (x,))
     return gather(x, axis, indices), indices
@@ -40,28 +55,9 @@ def _topk(specs: Specs, k: int, axis: Axis, largest: bool) -> Plan:
     if k > x.shape[at]:
         problem = f"k is {k}, more than {describe_dim(x.shape[at])} in {describe(x.shape)}"
         raise ShapeError("topk", problem, x.shape)
-    out, row = x.dense(replaced(x.shape, at, k), i64), replaced(x.shape, at, ONE)
-    if not k:
-        return Plan(out, Program((Step(zero(out.layout), (Ref(1),)),)))
-    key = ranking.key(element(0, x.dtype), largest)
-    keys = Layout.dense(key.dtype, row)
-    step, indices = Window.along(out.shape, at, range(1, 2), row).within(out.layout)
-
-    def kernel(results: Sequence[Scalar], *last: Layout) -> Map:
-        values, counters = tuple(y.expr for y in results), (position_in_row(x.shape, (at,)),)
-        return Map(
-            x.layout.sizes, values, (x.layout, *last), (keys, indices), (at,), counters, name="topk"
-        )
-
-    def slots(place: int) -> tuple[Ref, Ref]:
-        """Where one place's keys and indices go. Only the last keys are read again."""
-        return Ref(SCRATCH, place % 2 * aligned(keys.nbytes)), Ref(1, place * step)
-
-    first = kernel(ranking.first(key))
-    later = kernel(ranking.after(key, element(1, key.dtype), element(2, i64)), keys, indices)
-    steps = [Step(first, (Ref(0), *slots(0)))]
-    steps += [Step(later, (Ref(0), *slots(place - 1), *slots(place))) for place in range(1, k)]
-    return Plan(out, Program(tuple(steps), 2 * aligned(keys.nbytes)))
+    out = x.dense(replaced(x.shape, at, k), i64)
+    order = [*replaced(tuple(range(len(x.shape))), at), at]
+    return Plan(out, TopK(x.layout.permuted(order), out.layout.permuted(order), largest))
 
 
 def categorical(x: Value, /, axis: Axis = -1, *, keepdims: bool = False) -> Value:
@@ -92,3 +88,17 @@ def _categorical(specs: Specs) -> Plan:
         counters=(dense_strides(x.shape),),
         numbers=(i64,),
     ).plan(specs)
+
+
+def randperm(device: Place, /, size: int) -> Value:
+    """0, 1, ..., size - 1 in a random order, in `i64`. The axis has the name of `size`."""
+    size = dims.as_size("randperm", size)
+    return argsort(apply(_randperm(device, size), (), (generator.draw(int(size)),)))
+
+
+@operation
+def _randperm(specs: Specs, device: Place, size: int) -> Plan:
+    """The keys to sort by. SplitMix64 never repeats itself, so none tie."""
+    out = per_point(random.bits(number(0, i64)), i64, (size,))
+    sweep = Sweep("randperm", (size,), (), (out,), counters=((1,),), numbers=(i64,))
+    return sweep.plan((), device)

@@ -1,5 +1,6 @@
 """Comparisons, logic on their results, and selection by them."""
 
+import math
 import operator
 
 from shaped.dtypes import DType, Floating, Number, bool_
@@ -21,6 +22,7 @@ logical_xor = binary(operator.xor, bool_, "logical_xor", "x ^ other.")
 logical_not = unary(operator.invert, bool_, "logical_not", "~x.")
 
 isnan = unary(scalar.isnan, Floating)
+isinf = unary(lambda x: abs(x) == math.inf, Floating, "isinf", "Whether `x` is infinite.")
 isfinite = unary(lambda x: x - x == 0, Floating, "isfinite", "Whether `x` is not NaN or infinite.")
 
 _where = Pointwise(scalar.where, DType, conditions=1)

@@ -111,6 +111,8 @@ def _class_space(logits: Shape, target: Shape, dtype: Dtype) -> Shape:
             f"the logits {describe(logits)} need the shape of the target "
             f"{describe(target)}, and then an axis of classes"
         )
+        if len(logits) > 2 and matching.unify((logits[0], *logits[2:]), target) is not None:
+            problem += ". Move the classes to the end with permute."
         raise ShapeError(name, problem, logits, target)
     return *rest, logits[-1]
 

@@ -6,10 +6,11 @@ from shaped.composites.padding import Pad
 from shaped.dtypes import i64
 from shaped.ir import scalar as s
 from shaped.shapes import resizing
-from shaped.shapes.axes import Axis
+from shaped.shapes.axes import Axis, find
 from shaped.shapes.resizing import PadMode, Widths
 from shaped.tensor.dispatch import apply
 from shaped.tensor.lifting import as_number, passed_as
+from shaped.tensor.observing import observer
 from shaped.tensor.ops.convolving import hashable
 from shaped.tensor.ops.gathering import take
 from shaped.tensor.plan import Partial, Plan, Planned, Specs, each, operation
@@ -39,8 +40,10 @@ def pad(
     shape = resizing.pad("pad", spec.shape, widths, mode)
     if value:
         raise ValueError(f"pad: a value goes with mode 'constant', not with {mode!r}")
-    for at, (before, after) in enumerate(widths):
-        if before or after:
+    end = find("pad", spec.shape, axis) + 1 if pad else 0
+    for at in range(end - len(pad) // 2, end):
+        before, after = widths[at]
+        if before or after or observer().generalizes:
             if mode == "circular" and min(before, after) < 0:  # What is cropped does not wrap.
                 x = apply(
                     _pad((min(before, 0), min(after, 0)), at),

@@ -99,7 +99,7 @@ def _stacked(work: Matmul) -> Matmul:
     *batch, m, n = work.out.sizes
     rows = math.prod(batch) * m
     a = work.a.reshaped((rows, work.a.sizes[-1]))
-    if not batch or any(work.b.strides[:-2]) or a is None:
+    if not batch or not rows or any(work.b.strides[:-2]) or a is None:
         return work
     bias = work.bias and Layout(a.dtype, (rows, n), (0, work.bias.strides[-1]))
     return Matmul(a, work.b.permuted((-2, -1)), bias, Layout.dense(a.dtype, (rows, n)))

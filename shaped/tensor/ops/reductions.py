@@ -7,7 +7,7 @@ from shaped import dtypes
 from shaped.dims import Shape, describe
 from shaped.dtypes import Dtype, Floating, Number, bool_, f64
 from shaped.errors import ShapeError
-from shaped.formulas import rows
+from shaped.formulas import lengths, rows
 from shaped.ir import scalar
 from shaped.ir.layout import Strides, dense_strides
 from shaped.ir.scalar import Scalar
@@ -36,6 +36,8 @@ class Reduction(NamedTuple):
         self, x: Value, axis: Axes, more: tuple[Axis, ...], keepdims: bool, *numbers: float
     ) -> Value:
         """Reduce `x`."""
+        if isinstance(axis, Value) and self.name in ("max", "min"):
+            raise TypeError(f"{self.name}: takes axes. To compare two, use {self.name}imum.")
         if isinstance(axis, tuple | list):
             if not axis:
                 raise ShapeError(self.name, "no axis is given. To reduce all, pass none at all.")
@@ -81,6 +83,7 @@ _min = Reduction("min", scalar.fold_min, Number, chooses=True)
 _var = Reduction("var", rows.var, Floating, numbers=1)
 _std = Reduction("std", rows.std, Floating, numbers=1)
 _logsumexp = Reduction("logsumexp", rows.logsumexp, Floating)
+_norm = Reduction("norm", lengths.norm, Floating)
 _argmax = Reduction("argmax", rows.argmax, Number, chooses=True)
 _argmin = Reduction("argmin", rows.argmin, Number, chooses=True)
 _any = Reduction("any", rows.any_of, bool_)
@@ -124,6 +127,11 @@ def std(
 def logsumexp(x: Value, /, axis: Axes = None, *axes: Axis, keepdims: bool = False) -> Value:
     """log(sum(exp(x))), without overflow."""
     return _logsumexp(x, axis, axes, keepdims)
+
+
+def norm(x: Value, /, axis: Axes = None, *axes: Axis, keepdims: bool = False) -> Value:
+    """The Euclidean length, sqrt(sum(x²)). Where it is 0, so is its gradient."""
+    return _norm(x, axis, axes, keepdims)
 
 
 def argmax(x: Value, /, axis: Axis | None = None, *, keepdims: bool = False) -> Value:

@@ -8,16 +8,18 @@ from typing import Any, SupportsIndex, TypeAlias
 from shaped import dims
 from shaped.autodiff.tape import Node
 from shaped.dims import ONE, describe, describe_dim
+from shaped.dtypes import bool_
 from shaped.errors import OutOfRange, ShapeError
-from shaped.shapes import axes
+from shaped.shapes import axes, regrouping
 from shaped.shapes.axes import Axis
 from shaped.tensor.dispatch import apply
 from shaped.tensor.ops.windows import Window, assemble, cut
-from shaped.tensor.plan import Plan, Specs, operation
+from shaped.tensor.plan import Op, Plan, Specs, operation
 from shaped.tensor.spec import Spec
 from shaped.tensor.value import Value, new, spec_of
 
 Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
+_Pick: TypeAlias = int | range
 _Bounds: TypeAlias = tuple[int | None, int | None, int | None]
 
 
@@ -39,13 +41,17 @@ def _hashable(part: Index) -> int | _Bounds | EllipsisType | None:
 
 
 def _integer(op: str, index: Any) -> int:
-    if isinstance(index, Value | list) or getattr(index, "ndim", 0) > 0:
-        raise TypeError(f"{op}: to index with a tensor, use take, pick, gather or masked_fill")
+    if isinstance(index, Value) and index._spec.dtype is bool_:
+        raise TypeError(f"{op}: no shape may depend on a mask's values. Use masked_fill or where")
+    if isinstance(index, Value):
+        raise TypeError(f"{op}: to index with a tensor, use take(axis, index), pick or gather")
+    if isinstance(index, list) or getattr(index, "ndim", 0) > 0:
+        raise TypeError(f"{op}: to index with several ints, use take(axis, device.tensor(ints))")
     if dims.is_name(index):
         raise TypeError(
             f"{op}: {index.__name__} is a name. To index that axis, use select or narrow"
         )
-    if not axes.is_index(index):
+    if not dims.is_index(index):
         raise TypeError(f"{op}: an index is an int, not {type(index).__name__}")
     return int(operator.index(index))
 
@@ -102,28 +108,42 @@ def select(x: Value, /, axis: Axis, index: int) -> Value:
 def _select(specs: Specs, axis: Axis, index: int) -> Plan:
     (x,) = specs
     at = axes.find("select", x.shape, axis)
-    return cut(specs, _slab(x, at, axes.position("select", x.shape, at, index)))
-
-
-def _slab(x: Spec, axis: int, index: int) -> Window:
-    return Window.along(x.shape, axis, index, axes.replaced(x.shape, axis))
+    place = axes.position("select", x.shape, at, index)
+    return cut(specs, Window.along(x.shape, at, place, axes.replaced(x.shape, at)))
 
 
 def unbind(x: Value, /, axis: Axis = 0) -> tuple[Value, ...]:
     """The part of `x` at each index of an axis."""
     spec = spec_of("unbind", x)
-    at, history = axes.find("unbind", spec.shape, axis), x._history
+    at = axes.find("unbind", spec.shape, axis)
+    return _parts(x, at, [(i, _select(at, i)) for i in range(spec.shape[at])])
+
+
+def chunk(
+    x: Value, /, chunks: int, axis: Axis = 0, *, into: int | type[int] | None = None
+) -> tuple[Value, ...]:
+    """An axis cut into that many equal parts. It keeps its name, or takes the name `into`."""
+    shape = spec_of("chunk", x).shape
+    at, count = axes.find("chunk", shape, axis), int(dims.as_size("chunk", chunks))
+    size = regrouping.chunk("chunk", shape, at, count, into)
+    picks = [range(i * size, (i + 1) * size) for i in range(count)]
+    return _parts(x, at, [(pick, _narrow(at, pick.start, size)) for pick in picks])
+
+
+def _parts(x: Value, axis: int, cuts: Sequence[tuple[_Pick, Op]]) -> tuple[Value, ...]:
+    """Parts of an axis that do not overlap: what each takes of it, and the op that does so."""
+    history = x._history
     if not isinstance(history, Node) or history.spent:
-        return tuple(apply(_select(at, i), (x,)) for i in range(spec.shape[at]))
-    whole, plain = _Whole(history, spec, at), new(x._data, spec)
-    parts = tuple(apply(_select(at, i), (plain,)) for i in range(spec.shape[at]))
-    for index, part in enumerate(parts):
-        part._history = _Part(whole, index)
+        return tuple(apply(op, (x,)) for _, op in cuts)
+    whole, plain = _Whole(history, x._spec, axis), new(x._data, x._spec)
+    parts = tuple(apply(op, (plain,)) for _, op in cuts)
+    for (pick, _), part in zip(cuts, parts, strict=True):
+        part._history = _Part(whole, pick)
     return parts
 
 
 class _Whole(Node):
-    """Writes the gradients of all of `unbind`'s parts into one tensor.
+    """Writes the gradients of all the parts into one tensor.
 
     Padding each to full size, as `select` does, would cost the square of the axis's length.
     """
@@ -134,24 +154,26 @@ class _Whole(Node):
         super().__init__((parent,), parent.marks)
         self.spec, self.axis = spec, axis
 
-    def pull(self, gradient: list[tuple[int, Value]], trace: bool) -> Sequence[Value]:
-        indices, parts = zip(*gradient, strict=True)
-        return (apply(_rebind(self.spec, self.axis, indices), parts),)
+    def pull(self, gradient: list[tuple[_Pick, Value]], trace: bool) -> Sequence[Value]:
+        picks, parts = zip(*gradient, strict=True)
+        return (apply(_rebind(self.spec, self.axis, picks), parts),)
 
 
 class _Part(Node):
     """Hands `_Whole` a list, so that the tape adds up the parts by joining their lists."""
 
-    __slots__ = ("index",)
+    __slots__ = ("pick",)
 
-    def __init__(self, whole: _Whole, index: int) -> None:
+    def __init__(self, whole: _Whole, pick: _Pick) -> None:
         super().__init__((whole,), whole.marks)
-        self.index = index
+        self.pick = pick
 
-    def pull(self, gradient: Value, trace: bool) -> Sequence[list[tuple[int, Value]]]:
-        return ([(self.index, gradient)],)
+    def pull(self, gradient: Value, trace: bool) -> Sequence[list[tuple[_Pick, Value]]]:
+        return ([(self.pick, gradient)],)
 
 
 @operation
-def _rebind(specs: Specs, whole: Spec, axis: int, indices: tuple[int, ...]) -> Plan:
-    return assemble(specs, whole.shape, [_slab(whole, axis, index) for index in indices])
+def _rebind(specs: Specs, whole: Spec, axis: int, picks: tuple[_Pick, ...]) -> Plan:
+    parts = zip(picks, specs, strict=True)
+    windows = [Window.along(whole.shape, axis, pick, part.shape) for pick, part in parts]
+    return assemble(specs, whole.shape, windows)

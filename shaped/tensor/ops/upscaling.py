@@ -10,6 +10,7 @@ from shaped.shapes import resizing
 from shaped.shapes.resizing import Stretch, UpscaleMode
 from shaped.shapes.sliding import PerAxis
 from shaped.tensor.dispatch import apply, apply_all
+from shaped.tensor.observing import observer
 from shaped.tensor.ops.conversion import astype
 from shaped.tensor.ops.gathering import take
 from shaped.tensor.ops.views import regrouped
@@ -44,7 +45,7 @@ def upscale2d(
             low, high, weight = apply_all(neighbours, (), (step, old - 1))
             x = apply(_between(at), (take(x, at, low), take(x, at, high), weight))
         return astype(x, spec.dtype)
-    if all(
+    if (size is None or not observer().generalizes) and all(
         new % old == 0 and stretch.factor in (None, new // old) for _, old, new, stretch in axes
     ):
         planes = regrouped(x, (math.prod(shape[:-2]), *spec.shape[-2:]))

@@ -146,7 +146,8 @@ def broadcast_to(x: Value, /, shape: Sequence[int]) -> Value:
 
 def broadcast_like(x: Value, other: Value, /) -> Value:
     """`x`, repeated to fill the shape of `other`, as `broadcast_to` does."""
-    return apply(_broadcast_to(*spec_of("broadcast_like", other).shape), (x,))
+    _, like = (spec_of("broadcast_like", operand) for operand in (x, other))
+    return apply(_broadcast_to(*like.shape), (x,))
 
 
 @operation

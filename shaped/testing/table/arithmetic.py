@@ -11,6 +11,7 @@ _TIES = Sample(Data.of([1, 2, 3]), Data.of([2, 2, 2]))
 _AROUND = Data.of([-2, -1, 0, 1, 2])
 
 CASES = [
+    binary("atan2", np.arctan2),
     binary(
         "add",
         np.add,

@@ -1,5 +1,6 @@
 """Constructors, conversions and random numbers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,19 @@ def _normal(_: None, shape: Any, dtype: Any, mean: float = 0, std: float = 1) ->
     bits = random_bits(shape)
     radius = np.sqrt(-2 * np.log(((bits >> 32) + 0.5) / 2.0**32))
     return np.asarray(mean + std * radius * np.cos(2 * np.pi * _unit(bits << 32, dtype)))
+
+
+def _like(name: str, oracle: Callable[..., Any], *args: object) -> Case:
+    """The record of an op that reads no more of its operand than the shape and dtype."""
+    shapes = _SHAPE, (), (0, 3)
+    samples = [Sample(Data(*shape, traced=False), *args).gives(*shape) for shape in shapes]
+    return Case(name, oracle, samples, takes=DType)
+
+
+def _random_like(name: str, draw: Callable[..., Array], **settings: float) -> Case:
+    """In `f32` alone: an oracle sees no operand's dtype, and `f64` draws more bits."""
+    sample = Sample(Data(*_SHAPE, traced=False), **settings).gives(*_SHAPE).only(f32)
+    return Case(name, lambda x, **k: draw(None, x.shape, np.float32, **k), [sample], random=True)
 
 
 def _dropout(x: Array, p: float) -> Array:
@@ -106,6 +120,18 @@ CASES = [
         ],
         random=True,
     ),
+    Case(
+        "Device.randperm",
+        lambda _, size: np.argsort(random_bits((size,)).view(np.int64)),
+        [Sample(HERE, size).gives(size).only(i64) for size in (Hidden(37), 1, 0)],
+        takes=DType,
+        random=True,
+    ),
+    _like("zeros_like", np.zeros_like),
+    _like("ones_like", np.ones_like),
+    _like("full_like", np.full_like, 1),
+    _random_like("uniform_like", _uniform, low=-3, high=5),
+    _random_like("normal_like", _normal, mean=10, std=0.5),
     Case(
         "dropout",
         _dropout,

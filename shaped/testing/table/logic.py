@@ -20,6 +20,7 @@ CASES = [
     binary("logical_xor", np.logical_xor, takes=bool_),
     unary("logical_not", np.logical_not, takes=bool_),
     unary("isnan", np.isnan),
+    unary("isinf", np.isinf),
     unary("isfinite", np.isfinite),
     Case(
         "where",

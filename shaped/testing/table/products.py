@@ -14,6 +14,17 @@ _ONES = Data.of(np.ones(4096), traced=False)
 
 CASES = [
     Case(
+        "outer",
+        np.outer,
+        [
+            Sample(Data(Seq(3)), Data(Hidden(19))).gives(Seq(3), Hidden(19)),
+            Sample(Data(Seq(3)), Data(Seq(3))).gives(Seq(3), Seq(3)),
+            Sample(Data(0), Data(1)),
+            Sample(Data(2, 2), Data(2)).raises(ShapeError, "outer: needs two vectors"),
+        ],
+        takes=Number,
+    ),
+    Case(
         "matmul",
         np.matmul,
         [

@@ -71,6 +71,10 @@ def _log_softmax(x: Array, axis: int = -1) -> Any:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
+def _normalize(x: Array, axis: int = -1, eps: float = 1e-12) -> Any:
+    return x / np.maximum(np.linalg.vector_norm(x, axis=axis, keepdims=True), eps)
+
+
 def _cumsum(x: Array, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Any:
     rows = np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
     sums = np.concatenate([np.zeros((1, *rows.shape[1:]), x.dtype), rows.cumsum(0, x.dtype)])
@@ -115,6 +119,11 @@ CASES = [
         _over(lambda *args, **options: np.sqrt(_var(*args, **options))),
         [*_SPREAD, Sample(Data.of([2, 2, 2])).slopes([0, 0, 0])],
     ),
+    Case(
+        "norm",
+        _over(lambda x, axis, **options: np.linalg.vector_norm(x, axis=axis, **options)),
+        [*_FLOATS, _SCALAR, _NO_ELEMENTS, Sample(Data.of([0, 0])).slopes([0, 0])],
+    ),
     Case("logsumexp", _over(_logsumexp), [*_FLOATS, _SCALAR, _NO_ELEMENTS, _MASKED]),
     *(
         Case(
@@ -137,6 +146,15 @@ CASES = [
     ),
     Case("softmax", lambda *args: np.exp(_log_softmax(*args)), [*_ALONG, _MASKED]),
     Case("log_softmax", _log_softmax, _ALONG),
+    Case(
+        "normalize",
+        _normalize,
+        [
+            *_ALONG,
+            Sample(Data.of([[0, 0], [0.3, 0.1], [3, 4]]), eps=0.5),
+            Sample(_CUBE, eps=-1).raises(ValueError, "eps must be a number of at least 0"),
+        ],
+    ),
     Case(
         "cumsum",
         _cumsum,

@@ -11,6 +11,7 @@ from shaped.tensor.ops.choosing import topk
 from shaped.testing import samples
 from shaped.testing.case import Case, Data, Sample
 from shaped.testing.samples import Batch, Hidden, Seq, random_bits
+from shaped.testing.table.ordering import order
 from shaped.testing.trial import Array
 
 
@@ -28,11 +29,7 @@ def _flip(x: Array, axis: Any, *axes: int) -> Array:
 
 
 def _order(x: Array, k: int, axis: int = -1, largest: bool = True) -> Array:
-    """A stable sort, in which NumPy too puts NaN above every number."""
-    if not largest:
-        return np.argsort(x, axis, kind="stable").take(range(k), axis)
-    backwards = np.argsort(np.flip(x, axis), axis, kind="stable")
-    return np.asarray(x.shape[axis] - 1 - np.flip(backwards, axis)).take(range(k), axis)
+    return order(x, axis, descending=largest).take(range(k), axis)
 
 
 def _top_values(x: Array, k: int, axis: int = -1, largest: bool = True) -> Array:
@@ -56,6 +53,7 @@ _TRIANGLES = [
 _TOP = [
     Sample(_ROWS, Top(4)).gives(B, Top(4)),
     Sample(_X, 2, Seq, largest=False).gives(B, 2, H),
+    Sample(_ROWS, 17),
     Sample(_ROWS, 1, 0),
     Sample(_ROWS, 0),
     Sample(Data(0, 4), 2),

@@ -5,7 +5,7 @@ from tools import checkers
 
 
 def test_pyright_agrees_with_the_sheets(tmp_path):
-    programs = sheets.untyped("generic")
+    programs = sheets.untyped("generic") | sheets.models()
     for sheet in ("ops", "layers", "activations", "generic", "uncomputed"):
         programs |= sheets.typed(sheet)
     sheets.verify(programs, tmp_path, checkers.pyright)

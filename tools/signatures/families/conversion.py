@@ -1,10 +1,10 @@
 """Changing a tensor's dtype, device or tape, and turning it into Python data."""
 
-from tools.signatures.model import Case, Floating, Integer, Op, bool_
-from tools.signatures.notation import UNKNOWN, T
+from tools.signatures.model import Case, Floating, Op
+from tools.signatures.notation import T
 
 _SAME = [Case(T("S"), x=T("S"))]
-_ITEMS = [("float", Floating), ("int", Integer), ("bool", bool_), ("float", None)]
+_ITEMS = {"OneFloat": "float", "OneInt": "int", "OneBool": "bool", "OneValue": "float"}
 
 OPS = [
     Op("conversion.astype", [Case(T("S", "E2"), x=T("S"), dtype="type[E2]")]),
@@ -14,12 +14,5 @@ OPS = [
     Op("tracing.backward", [Case("Gradients", x=T([]))], Floating),
     Op("arrays.numpy", [Case("NDArray[Any]", x=T("S"))]),
     Op("arrays.tolist", [Case("Any", x=T("S"))]),
-    Op(
-        "arrays.item",
-        [
-            Case(kind, x=T(shape), family=of)
-            for kind, of in _ITEMS
-            for shape in ("tuple[()]", UNKNOWN)
-        ],
-    ),
+    Op("arrays.item", [Case(kind, x=one) for one, kind in _ITEMS.items()]),
 ]

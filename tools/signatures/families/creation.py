@@ -1,17 +1,24 @@
-"""The constructors, which are methods of `Device`."""
+"""The constructors: methods of `Device`, and ops that make one tensor like another."""
 
 from collections.abc import Iterator
 
-from tools.signatures.model import DEVICE, Case, Default, Op
-from tools.signatures.notation import MAX_RANK, NUMPY_DTYPES, UNKNOWN, L, T, shape
+from tools.signatures.model import DEVICE, OMITTED, Case, Default, Floating, Op
+from tools.signatures.notation import MAX_RANK, NUMPY_DTYPES, UNKNOWN, Dims, L, T, shape
 
 
-def _filled(variable: str) -> Iterator[Case]:
+def _filled(variable: str, usual: str = "f32") -> Iterator[Case]:
     """One case for each rank, since one for them all is misread inside another call."""
     shapes = [(shape(L[:rank]),) * 2 for rank in range(MAX_RANK + 1)]
     for given, result in (*shapes, ("Sizes", "Sizes"), ("list[int]", UNKNOWN)):
-        yield Case(T(result, variable), shape=given, dtype=f"type[{variable}]")
-        yield Case(T(result, "f32"), shape=given, dtype=Default("type[f32]"))
+        yield from _typed(result, variable, usual, shape=given)
+
+
+def _typed(dims: Dims, variable: str, usual: str, **parameters: str) -> list[Case]:
+    """With a dtype, and without. If both took one, a dtype of `Any` would erase the shape."""
+    return [
+        Case(T(dims, variable), **parameters, dtype=f"type[{variable}]"),  # type: ignore[arg-type]
+        Case(T(dims, usual), **parameters, dtype=OMITTED),  # type: ignore[arg-type]
+    ]
 
 
 def _tensor() -> Iterator[Case]:
@@ -21,14 +28,14 @@ def _tensor() -> Iterator[Case]:
         yield Case(T(UNKNOWN, dtype), data=data, dtype=Default("None"))
 
 
-_RANGES = [
-    Case(T(["L0"], "N"), size="L0", dtype="type[N]"),
-    Case(T(["L0"], "i64"), size="L0", dtype=Default("type[i64]")),
-]
+_ALIKE = [Case(T("S"), x=T("S"))]
 
 OPS = [
     Op("arrays.tensor", list(_tensor()), homes=DEVICE),
     *(Op(f"creation.{op}", list(_filled("E2")), homes=DEVICE) for op in ("zeros", "ones", "full")),
     *(Op(f"creation.{op}", list(_filled("F")), homes=DEVICE) for op in ("uniform", "normal")),
-    Op("creation.arange", _RANGES, homes=DEVICE),
+    Op("creation.arange", _typed(["L0"], "N", "i64", size="L0"), homes=DEVICE),
+    Op("choosing.randperm", [Case(T(["L0"], "i64"), size="L0")], homes=DEVICE),
+    *(Op(f"alike.{op}_like", _ALIKE) for op in ("zeros", "ones", "full")),
+    *(Op(f"alike.{op}_like", _ALIKE, Floating) for op in ("uniform", "normal")),
 ]

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tools.signatures.model import OPERATOR, Case, Integer, Op
-from tools.signatures.notation import AXES, A, Like, T, shape
+from tools.signatures.model import OPERATOR, Case, Default, Floating, Integer, Op
+from tools.signatures.notation import AXES, NEW_NAME, A, Like, T, shape
 
 
 class _Part(NamedTuple):
@@ -59,6 +59,20 @@ def _take() -> Iterator[Case]:
             yield Case(T(at.replaced(*new)), x=T(at.shape), axis=at.axis, index=T(new, Integer))
 
 
+def _chunk() -> Iterator[Case]:
+    for at in AXES:
+        axis, renamed = at.axis_or_default(0), T(at.replaced("L0"))
+        yield Case(f"tuple[{renamed}, ...]", x=T(at.shape), axis=axis, into=NEW_NAME)
+        yield Case(f"tuple[{T(at.shape)}, ...]", x=at.resized, axis=axis, into=Default("None"))
+
+
+def _scattering(whole_slices: bool) -> Iterator[Case]:
+    for at in AXES:
+        source = at.replaced("X0")
+        index = T(["X0"] if whole_slices else source, Integer)
+        yield Case(T(at.shape), x=T(at.shape), axis=at.axis, index=index, source=T(source))
+
+
 OPS = [
     Op("slicing.getitem", list(_getitem()), homes=OPERATOR, operator="getitem"),
     Op(
@@ -89,4 +103,7 @@ OPS = [
         ],
     ),
     Op("gathering.take", list(_take())),
+    Op("slicing.chunk", list(_chunk())),
+    Op("scattering.scatter_add", list(_scattering(whole_slices=False)), Floating),
+    Op("scattering.index_add", list(_scattering(whole_slices=True)), Floating),
 ]

@@ -19,4 +19,7 @@ def _matmul() -> Iterator[Case]:
     yield Case(T(["*R", n]), x=T([k]), other=T(["*R", k, n]))
 
 
-OPS = [Op("products.matmul", list(_matmul()), Number, operator="matmul")]
+OPS = [
+    Op("products.matmul", list(_matmul()), Number, operator="matmul"),
+    Op("repeating.outer", [Case(T(["A0", "X0"]), x=T(["A0"]), other=T(["X0"]))], Number),
+]

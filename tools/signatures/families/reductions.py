@@ -36,9 +36,10 @@ REDUCING = list(_any_axes())
 
 OPS = [
     *(Op(f"reductions.{op}", REDUCING, Number) for op in ("sum", "max", "min")),
-    *(Op(f"reductions.{op}", REDUCING, Floating) for op in ("mean", "var", "std", "logsumexp")),
+    *(Op(f"reductions.{op}", REDUCING, Floating) for op in ("mean", "logsumexp", "norm")),
+    *(Op(f"reductions.{op}", REDUCING, Floating) for op in ("var", "std")),
     *(Op(f"reductions.{op}", REDUCING, bool_) for op in ("any", "all")),
     *(Op(f"reductions.{op}", list(_one_axis("i64")), Number) for op in ("argmax", "argmin")),
-    *(Op(f"rows.{op}", ALONG, Floating) for op in ("softmax", "log_softmax")),
+    *(Op(f"rows.{op}", ALONG, Floating) for op in ("softmax", "log_softmax", "normalize")),
     Op("rows.cumsum", ALONG, Number),
 ]

@@ -1,6 +1,6 @@
 """Reordering, masking and choosing elements, and `einsum`."""
 
-from tools.signatures.model import FUNCTION, Case, Default, Floating, Integer, Number, Op
+from tools.signatures.model import FUNCTION, OMITTED, Case, Default, Floating, Integer, Number, Op
 from tools.signatures.notation import AXES, UNKNOWN, A, T, axis_of, shape, subsets
 
 _ALONG = [Case(T(at.shape), x=T(at.shape), axis=at.axis) for at in AXES]
@@ -23,13 +23,21 @@ _ROLL = [
 ]
 _ONE_HOT = [
     Case(T(["*R", "L0"], "E2"), x=T(["*R"]), classes="L0", dtype="type[E2]"),
-    Case(T(["*R", "L0"], "i64"), x=T(["*R"]), classes="L0", dtype=Default("type[i64]")),
+    Case(T(["*R", "L0"], "i64"), x=T(["*R"]), classes="L0", dtype=OMITTED),
 ]
 _TOPK = [
     Case(f"tuple[{T(top)}, {T(top, 'i64')}]", x=T(at.shape), k="L0", axis=at.axis_or_default(-1))
     for at in AXES
     for top in [at.replaced("L0")]
 ]
+_SORT, _ARGSORT = (
+    [
+        Case(result.format(T(at.shape), T(at.shape, "i64")), x=T(at.shape), axis=axis)
+        for at in AXES
+        for axis in [at.axis_or_default(-1)]
+    ]
+    for result in ("tuple[{0}, {1}]", "{1}")
+)
 _CATEGORICAL = [
     Case(T(at.replaced(*left), "i64"), x=T(at.shape), axis=at.axis_or_default(-1), keepdims=keep)
     for keep, left in ((Default("Literal[False]"), []), ("Literal[True]", ["One"]))
@@ -43,6 +51,8 @@ OPS = [
     Op("masking.triu", _MATRICES),
     Op("masking.nans_to", [Case(T("S"), x=T("S"))], Floating),
     Op("masking.one_hot", _ONE_HOT, Integer),
+    Op("choosing.sort", _SORT, Number),
+    Op("choosing.argsort", _ARGSORT, Number),
     Op("choosing.topk", _TOPK, Number),
     Op("choosing.categorical", _CATEGORICAL, Floating),
     Op(

@@ -27,8 +27,7 @@ def _convolution(rank: int, transposed: bool = False) -> Iterator[Case]:
 
 def _pad() -> Iterator[Case]:
     for at in AXES:
-        x = Like(at.replaced(f"Resized[{at.dim}]"))
-        yield Case(T(at.shape), x=x, pad="tuple[int, int]", axis=at.axis_or_default(-1))
+        yield Case(T(at.shape), x=at.resized, pad="tuple[int, int]", axis=at.axis_or_default(-1))
     for rank in range(2, MAX_RANK + 1):
         x, pad = Like(["*R", *_resized(A[:rank])]), f"tuple[{', '.join(['int'] * 2 * rank)}]"
         yield Case(T(["*R", *A[:rank]]), x=x, pad=pad, axis=Default("Literal[-1]"))

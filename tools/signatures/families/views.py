@@ -105,9 +105,15 @@ def _stack() -> Iterator[Case]:
     yield Case(T(UNKNOWN), tensors=f"Sequence[{T(UNKNOWN)}]")
     for at in AXES:
         tensors, axis = f"Sequence[{T(at.replaced())}]", f"Literal[{at.position}]"
-        for dim, new in ((NEW_NAME, "L0"), (OMITTED, "int")):
+        for into, new in (("type[Name] | Name", "Name"), (OMITTED, "int")):
             position = Default(axis) if at.position == 0 else axis
-            yield Case(T(at.replaced(new)), tensors=tensors, dim=dim, axis=position)
+            yield Case(T(at.replaced(new)), tensors=tensors, into=into, axis=position)
+
+
+def _cat() -> Iterator[Case]:
+    yield Case(T(UNKNOWN), tensors=f"Sequence[{T(UNKNOWN)}]")
+    for at in AXES:
+        yield Case(T(at.shape), tensors=f"Sequence[{at.resized}]", axis=at.axis_or_default(0))
 
 
 _EMBEDDINGS = [(UNKNOWN, "S2"), *_embeddings()]
@@ -131,5 +137,10 @@ OPS = [
         [Case(T(to), x=T(x), other=T(to, "DType", "D2")) for x, to in _EMBEDDINGS],
     ),
     Op("joining.concat", list(_concat())),
+    Op("joining.cat", list(_cat()), homes=FUNCTION),
+    Op(
+        "repeating.repeat_interleave",
+        [Case(T(at.shape), x=at.resized, axis=at.axis) for at in AXES],
+    ),
     Op("joining.stack", list(_stack()), homes=FUNCTION),
 ]
