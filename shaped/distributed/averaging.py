@@ -31,7 +31,7 @@ class _Bucket(NamedTuple):
     """For each member, the view of the bucket that is its place."""
 
 
-def average(world: World, tensors: Mapping[str, Value], weight: float) -> list[Value]:
+def average(world: World, tensors: Mapping[str, Value], weight: float | Value) -> list[Value]:
     """The means, as constants. Every rank must pass the same names in the same order."""
     values = list(tensors.values())
     specs = tuple(x._spec for x in values)

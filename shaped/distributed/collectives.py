@@ -1,6 +1,7 @@
 """Collectives as ops. Their gradients are those of the sum of all ranks' losses."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,9 +13,11 @@ from shaped.distributed.calls import Call, call, summary
 from shaped.distributed.world import World
 from shaped.dtypes import Floating, Number, f64, i64
 from shaped.ir.backend import Backend, HostWork, Kernel
+from shaped.ir.layout import Layout
 from shaped.ir.memory import Buffer
 from shaped.tensor.dispatch import apply, apply_all
 from shaped.tensor.ops import conversion, creation, slicing
+from shaped.tensor.ops.tracing import detach
 from shaped.tensor.plan import Partial, Plan, Specs, each, operation
 from shaped.tensor.spec import Place, Spec
 from shaped.tensor.value import Value, spec_of
@@ -47,20 +50,29 @@ class Meeting(HostWork):
 
     world: World
     call: Call
+    weight: Layout | None
+    """Of its operand, unless the weight is a Python number."""
 
     def kernel(self, backend: Backend) -> Kernel:
         def run(buffers: Sequence[Buffer], numbers: Sequence[float]) -> None:
-            total = self.world.meet(self.call, numbers[0])
-            if not total:
-                raise ValueError(f"{self.call.title}: the weights of all ranks are zero")
-            backend.upload(np.array(numbers[0] / total), buffers[0])
+            held = self.weight
+            mine = numbers[0] if held is None else float(backend.download(buffers[0], held))
+            total = self.world.meet(self.call, mine if 0 <= mine < math.inf else math.nan)
+            if not total > 0:
+                problem = "a rank's weight is negative or not finite"
+                problem = problem if total else "the weights of all ranks are zero"
+                raise ValueError(f"{self.call.title}: {problem}")
+            backend.upload(np.array(mine / total), buffers[-1])
 
         return run
 
 
-def meet(world: World, call: Call, device: Place, weight: float = 1.0) -> Value:
+def meet(world: World, call: Call, device: Place, weight: float | Value = 1.0) -> Value:
     """This rank's share of all the weights, as a 0-d f64, once every rank has made the call."""
-    return apply(_meeting(world, call, device), (), (weight,))
+    op = _meeting(world, call, device)
+    if isinstance(weight, Value):
+        return apply(op, (conversion.to(detach(weight), device),))
+    return apply(op, (), (weight,))
 
 
 def add(world: World, x: Value, title: str) -> Value:
@@ -102,7 +114,7 @@ def _call(title: str, x: Spec, **details: object) -> Call:
 
 @operation
 def _meeting(specs: Specs, world: World, call: Call, device: Place) -> Plan:
-    return Plan(Spec((), f64, device), Meeting(world, call))
+    return Plan(Spec((), f64, device), Meeting(world, call, specs[0].layout if specs else None))
 
 
 @operation

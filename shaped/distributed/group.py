@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar, TypeVarTuple, overload
@@ -18,7 +19,8 @@ from shaped.dtypes import DType, Floating, Number
 from shaped.errors import CheckpointError
 from shaped.nn import tree
 from shaped.nn.module import Module
-from shaped.nn.parameter import Variable
+from shaped.nn.parameter import Variable, rebind
+from shaped.shapes import matching
 from shaped.tensor import generator, observing
 from shaped.tensor.cpu import Cpu
 from shaped.tensor.device import Device
@@ -35,7 +37,8 @@ N = TypeVar("N", bound=Number)
 F = TypeVar("F", bound=Floating)
 D = TypeVar("D")
 
-Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
+_Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
+_Weight: TypeAlias = float | Tensor[tuple[()], Number, Any] | None
 
 _BARRIER = call("barrier")
 
@@ -72,7 +75,7 @@ class Group:
         if self.size > 1:
             collectives.meet(self._world, _BARRIER, Cpu())
 
-    def all_reduce(self, x: Tensor[S, N, D], /, op: Reduction = "sum") -> Tensor[S, N, D]:
+    def all_reduce(self, x: Tensor[S, N, D], /, op: _Reduction = "sum") -> Tensor[S, N, D]:
         """The elementwise sum, mean, maximum or minimum of every rank's `x`."""
         title, dtype = f"all_reduce with {op}", spec_of("all_reduce", x).dtype
         dtypes.require("all_reduce", dtype, Floating if op == "mean" else Number)
@@ -108,21 +111,25 @@ class Group:
         if self.size > 1:
             for variable in tree.distinct(tree.contents(model).variables, Variable).values():
                 shared = collectives.spread(self._world, detach(variable), 0)
-                variable._rebind(shared._data, variable._spec)
+                rebind([(variable, shared._data, variable._spec)])
         replicas.separate_streams(self._world)
 
     @overload
-    def average(self, grads: Gradients, /, *, weight: float | None = None) -> Gradients: ...
+    def average(self, grads: Gradients, /, *, weight: _Weight = None) -> Gradients: ...
     @overload
-    def average(self, x: Tensor[S, F, D], /, *, weight: float | None = None) -> Tensor[S, F, D]: ...
-    def average(self, x: Gradients | Value, /, *, weight: float | None = None) -> Gradients | Value:
+    def average(self, x: Tensor[S, F, D], /, *, weight: _Weight = None) -> Tensor[S, F, D]: ...
+    def average(self, x: Gradients | Value, /, *, weight: _Weight = None) -> Gradients | Value:
         """The mean over the ranks of the parameters' gradients, or of a tensor such as the loss.
 
-        A rank counts by its `weight`. Inside a loop over sharded `data.batches` that defaults to
-        its number of rows, so the result is that of the joined batch. Elsewhere it defaults to 1.
+        A rank counts by its `weight`, a number or a 0-d tensor. Inside a loop over sharded
+        `data.batches` that defaults to its number of rows, so the result is that of the joined
+        batch. Elsewhere it defaults to 1.
         """
         if weight is None:
-            (weight,), _ = observing.live(self._default_weight)
+            (weight,) = observing.advanced(self._default_weight, [])
+        elif isinstance(weight, Value):
+            dtypes.require("average", weight.dtype, Number, "weight")
+            matching.same("average: weight", weight.shape, ())
         elif not 0 <= (weight := float(weight)) < math.inf:
             raise ValueError(f"average: a weight cannot be {weight}")
         if not isinstance(x, Gradients):
@@ -141,8 +148,8 @@ class Group:
             x._values | dict(zip(marks.values(), means, strict=True)), x._sources, x._marks
         )
 
-    def _default_weight(self) -> tuple[tuple[float], observing.Undo]:
-        return (1.0 if self._rows is None else float(self._rows),), lambda: None
+    def _default_weight(self, undos: object) -> tuple[float]:
+        return (1.0 if self._rows is None else float(self._rows),)
 
     def _common_seed(self, seed: int, plan: tuple[int, ...]) -> int:
         names = "examples", "batch_size", "batches in an epoch", "shuffle", "batches taken"
@@ -167,11 +174,11 @@ class Group:
         if self.rank == 0:
             try:
                 run.write(Path(path), list(states), extra)
-            except (CheckpointError, TypeError) as error:
+            except Exception as error:  # Whatever it is, the other ranks are waiting to hear.
                 failure = error
-        failure, *_ = self._world.exchange(call("the end of save"), failure)
-        if failure is not None:
-            raise failure
+        theirs, *_ = self._world.exchange(call("the end of save"), _portable(failure))
+        if theirs is not None:
+            raise failure or theirs
 
     def restore(
         self, path: str | os.PathLike[str], model: Module, /, *parts: Part
@@ -189,3 +196,12 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<Group: rank {self.rank} of {self.size}, on {self.device!r}>"
+
+
+def _portable(error: Exception | None) -> Exception | None:
+    """`error`, or its text if another process could not rebuild it."""
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return CheckpointError(f"rank 0 could not save: {error!r}")
+    return error

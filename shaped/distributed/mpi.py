@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _EXIT = call("the end of the program")
 _PIECE = 1 << 30
-"""Elements in one message. Before MPI 4, a count is an int."""
+"""Bytes in one message. Before MPI 4 a count is an int, and libraries also count bytes in one."""
 _yield = getattr(os, "sched_yield", lambda: None)
 
 
@@ -34,17 +34,33 @@ class MpiWorld(World):
     """It talks on a communicator of its own, so that the program is free to use MPI too."""
 
     def __init__(self) -> None:
+        if MPI.Is_finalized():
+            raise GroupError("init: the program has finalized MPI, which cannot start again")
+        if not MPI.Is_initialized():  # The program has turned `mpi4py.rc.initialize` off.
+            MPI.Init_thread()
+            atexit.register(self._finalize)
         self._comm = MPI.COMM_WORLD.Dup()
+        self._takes_any_thread = MPI.Query_thread() >= MPI.THREAD_SERIALIZED
         self.rank, self.size = self._comm.rank, self._comm.size
         self.gpu: tuple[Place, Wire] | None = None
         self._host = _HostWire(self._comm)
         self._mine, self._all = np.empty(2), np.empty((self.size, 2))
         self._pid, self._excepthook = os.getpid(), sys.excepthook
+        self._has_left = False
         if self.size > 1:
             sys.excepthook = self._failed
             atexit.register(self._leave)
+            # This is called by `MPI.Finalize`, in which a rank would wait for the others for ever.
+            MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(None, lambda *_: self._leave()), None)
 
     def meet(self, call: Call, weight: float = 1.0) -> float:
+        if not self._is_running():
+            cause = (
+                "MPI is finalized" if os.getpid() == self._pid else "a forked process is no rank"
+            )
+            raise GroupError(f"{call.title}: {cause}")
+        if not (self._takes_any_thread or MPI.Is_thread_main()):
+            raise GroupError(f"{call.title}: this MPI serves only the thread that started it")
         self._mine[:] = call.digest, weight
         _wait(self._comm.Iallgather(self._mine, self._all), patient=True)
         digests, weights = self._all.T.tolist()
@@ -84,12 +100,17 @@ class MpiWorld(World):
 
     def _leave(self) -> None:
         """A rank that exits early is out of step with the others, which would wait for ever."""
-        if self._is_running():
+        if self._is_running() and not self._has_left:
+            self._has_left = True
             try:
                 self.meet(_EXIT)
             except GroupError as error:
                 print(f"Rank {self.rank} has exited, and {error}", file=sys.stderr)
                 _abort()
+
+    def _finalize(self) -> None:
+        if self._is_running():
+            MPI.Finalize()
 
     def _is_running(self) -> bool:
         return os.getpid() == self._pid and not MPI.Is_finalized()
@@ -129,7 +150,7 @@ class _HostWire:
 
     def add(self, source: Buffer, target: Buffer, layout: Layout) -> None:
         mine, total = (_bytes(x, layout.nbytes).view(layout.dtype.type) for x in (source, target))
-        for part in _pieces(len(total)):
+        for part in _pieces(total):
             sent = MPI.IN_PLACE if source.address == target.address else mine[part]
             _wait(self._comm.Iallreduce(sent, total[part], MPI.SUM))
 
@@ -137,17 +158,22 @@ class _HostWire:
         copy = _bytes(target, layout.nbytes)
         if self._comm.rank == root:
             copy[:] = _bytes(source, layout.nbytes)
-        for part in _pieces(len(copy)):
+        for part in _pieces(copy):
             _wait(self._comm.Ibcast(copy[part], root))
 
     def collect(self, source: Buffer, target: Buffer, layout: Layout) -> None:
-        everyone = _bytes(target, layout.nbytes * self._comm.size)
-        _wait(self._comm.Iallgather(_bytes(source, layout.nbytes), everyone))
+        nbytes, size = layout.nbytes, self._comm.size
+        if nbytes * size <= _PIECE:
+            _wait(self._comm.Iallgather(_bytes(source, nbytes), _bytes(target, nbytes * size)))
+        else:
+            for root in range(size):
+                self.spread(source, target.at(root * nbytes), layout, root)
 
 
 def _bytes(buffer: Buffer, count: int) -> NDArray[Any]:
     return view(buffer, Layout(u8, (count,), (1,)))
 
 
-def _pieces(count: int) -> Iterator[slice]:
-    return (slice(start, start + _PIECE) for start in range(0, count, _PIECE))
+def _pieces(array: NDArray[Any]) -> Iterator[slice]:
+    count = _PIECE // array.itemsize
+    return (slice(start, start + count) for start in range(0, len(array), count))

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from shaped import Cpu, DtypeError, data, distributed, optim
+from shaped import Cpu, DtypeError, ShapeError, data, distributed, optim
 from shaped.distributed import GroupError, launch
 from tests.optim.probes import Probe
 
@@ -85,6 +85,7 @@ def test_a_launcher_of_one_process_needs_no_mpi(monkeypatch):
         (lambda g, x: g.broadcast(x, 1), ValueError, "no rank 1 in a group of 1"),
         (lambda g, x: g.average(x), DtypeError, "floating-point"),
         (lambda g, x: g.average(x, weight=-1), ValueError, "weight cannot be -1"),
+        (lambda g, x: g.average(x, weight=x), ShapeError, "average: weight"),
         (lambda g, x: g.broadcast_parameters({}), TypeError, "takes the model itself"),
         (lambda g, x: distributed.init("gpu"), ValueError, "not 'gpu'"),
         (lambda g, x: distributed.init("cuda"), ValueError, "already runs on Cpu"),

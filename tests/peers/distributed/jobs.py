@@ -5,14 +5,17 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import shaped
 from shaped import Dim, bf16, data, distributed, dtypes, f16, f32, f64, nn, optim
+from shaped.checkpoint.runs import Run
 from shaped.distributed import GroupError, averaging
 from shaped.distributed.collectives import Collective
 from shaped.tensor import dispatch
@@ -84,6 +87,15 @@ def weighted_means():
     assert group.average(dev.tensor(float(rank))).item() == (size - 1) / 2
     with pytest.raises(ValueError, match="weights of all ranks are zero"):
         group.average(dev.tensor(1.0), weight=0)
+    by_tokens = shaped.jit(lambda x, mask: group.average(x, weight=mask.sum()))
+    for extra in 0, 3:
+        tokens = np.arange(size) + extra
+        found = by_tokens(
+            dev.tensor(rank, f64), dev.tensor(np.arange(9) < tokens[rank], shaped.i64)
+        )
+        assert found.item() == pytest.approx(np.average(range(size), weights=tokens))
+    with pytest.raises(ValueError, match="a rank's weight is negative"):
+        group.average(dev.tensor(1.0), weight=dev.tensor(-1 if rank == 1 else 5))
 
 
 def an_overflow_on_one_rank_skips_all():
@@ -159,10 +171,30 @@ def disagreements():
 def failures_to_save_reach_all(folder):
     with pytest.raises(FileNotFoundError):
         group.save(Path(folder, "nowhere", "run"), Probe(w=1.0))
+    odd = type("Odd", (Exception,), {})("unheard of")  # Which pickle cannot find by its name.
+    with (
+        mock.patch.object(Run, "write", side_effect=odd),
+        pytest.raises(Exception, match="unheard"),
+    ):
+        group.save(Path(folder, "run"), Probe(w=1.0))
     shaped.seed(rank)
     shaped.checkpoint.save(own := Path(folder, f"own{rank}"), Probe(w=1.0))
     with pytest.raises(GroupError, match="restore: the ranks differ"):
         group.restore(own, Probe(w=1.0))
+
+
+def outside_the_job():
+    """MPI would abort or hang on each of these. After the last, the group is of no more use."""
+    from mpi4py import MPI
+
+    group._world._takes_any_thread = False
+    with ThreadPoolExecutor(1) as pool, pytest.raises(GroupError, match="only the thread"):
+        pool.submit(group.barrier).result()
+    with mock.patch("os.getpid", lambda: 0), pytest.raises(GroupError, match="forked process"):
+        group.barrier()
+    MPI.Finalize()
+    with pytest.raises(GroupError, match="barrier: MPI is finalized"):
+        group.barrier()
 
 
 def through_nccl():
@@ -187,7 +219,7 @@ def through_nccl():
 def checks(folder):
     from shaped.distributed import mpi
 
-    mpi._PIECE, averaging.BUCKET_BYTES = 4, 16
+    mpi._PIECE, averaging.BUCKET_BYTES = 40, 16
     collectives()
     gradients_of_collectives()
     weighted_means()
@@ -197,6 +229,7 @@ def checks(folder):
     disagreements()
     failures_to_save_reach_all(folder)
     through_nccl()
+    outside_the_job()
     Path(folder, f"checked{rank}").touch()
 
 
@@ -249,6 +282,8 @@ def leaving(how):
     if rank == 1:
         if how == "raise":
             raise RuntimeError("bad luck")
+        if how == "finalize":
+            sys.modules["mpi4py.MPI"].Finalize()
         sys.exit(int(how))
     group.barrier()
 

@@ -31,7 +31,8 @@ def assert_like_one_process(folder, name, ranks):
     np.testing.assert_allclose(results(folder, name, ranks), expected, rtol=0, atol=1e-10)
 
 
-def test_collectives_and_their_errors(launch, tmp_path):
+def test_collectives_and_their_errors(launch, tmp_path, monkeypatch):
+    monkeypatch.setenv("MPI4PY_RC_INITIALIZE", "false")
     launch(3, "checks", tmp_path)
     assert len(list(tmp_path.glob("checked*"))) == 3
 
@@ -57,7 +58,11 @@ def test_a_killed_rank_ends_the_job_and_the_checkpoint_resumes_it(launch, folder
 
 @pytest.mark.parametrize(
     ("how", "message"),
-    [("raise", "RuntimeError: bad luck"), (3, "out of step"), (0, "end of the program (rank 1)")],
+    [
+        ("raise", "RuntimeError: bad luck"),
+        ("finalize", "out of step"),
+        (0, "end of the program (rank 1)"),
+    ],
 )
 def test_a_rank_that_leaves_ends_the_job(launch, how, message):
     assert message in launch(2, "leaving", how, fails=True)
