@@ -8,10 +8,11 @@ from typing import Any
 
 from shaped.dtypes import f64, i16
 from shaped.errors import ExportError
+from shaped.export.dynamic import Dynamic, shape_at
 from shaped.export.extras import onnx_package, tensorrt_package
 from shaped.export.graph import Graph
 from shaped.export.messages import Log, log
-from shaped.export.probing import Dynamic, Survey, shape_at
+from shaped.export.probing import Survey
 from shaped.export.translating import translate
 from shaped.export.writing import write
 from shaped.nn.weights.atomic import replacing
@@ -24,12 +25,15 @@ def tensorrt(
     dynamic: Dynamic = (),
     *,
     out_scale: Mapping[str, float] | None = None,
+    tf32: bool = False,
 ) -> None:
     """Build an engine for the inference pass, with TensorRT or else TensorRT-RTX. `Engine` runs it.
 
     The arguments are those of `onnx`, but each dynamic dim needs a range: `{Batch: (1, 64)}`, or
     `{Batch: (1, 8, 64)}` to tune for another size than the example's. The engine computes in the
-    model's own dtypes. It raises `ExportError`, and writes nothing, if it cannot be built.
+    model's own dtypes, unless `tf32` lets f32 products round their operands, as it does on `Cuda`.
+
+    It raises `ExportError`, and writes nothing, if the engine cannot be built.
     """
     onnx_package()
     trt, target = tensorrt_package(), Path(path)
@@ -44,15 +48,19 @@ def tensorrt(
 
     with tempfile.TemporaryDirectory() as folder, log().collecting() as errors:
         write(graph, source := Path(folder, "model.onnx"))
-        builder = trt.Builder(log().logger)
+        try:
+            builder = trt.Builder(log().logger)
+        except TypeError:  # How the bindings report a null builder.
+            raise ExportError(f"TensorRT cannot start: {Log.summary(errors)}") from None
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, log().logger)  # It owns the weights until the build ends.
         if not parser.parse_from_file(str(source)):
             problems = [str(parser.get_error(i)) for i in range(parser.num_errors)]
             raise ExportError(f"TensorRT cannot read the graph: {Log.summary(problems or errors)}")
         config = builder.create_builder_config()
-        if survey.spans:
-            config.add_optimization_profile(_profile(builder, survey, graph))
+        (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+        if survey.spans and config.add_optimization_profile(_profile(builder, survey, graph)) < 0:
+            raise ExportError(f"TensorRT refuses the ranges: {Log.summary(errors)}")
         engine = builder.build_serialized_network(network, config)
         if engine is None:
             raise ExportError(f"TensorRT cannot build the engine: {Log.summary(errors)}")

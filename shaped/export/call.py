@@ -48,25 +48,41 @@ class Call:
         return self.shapes[0]
 
     @functools.cached_property
-    def args(self) -> Any:
-        """The settings that the op was planned with."""
-        return self.each(lambda step: step.args)
-
-    @functools.cached_property
     def primitive(self) -> Any:
         """The work that a backend was given, or None for a view."""
         return self.each(lambda step: step.primitive)
 
     @property
     def formula(self) -> Pointwise | None:
-        """What makes the op, if it is a pointwise one."""
-        first = self.args[0] if self.args else None
-        return first if isinstance(first, Pointwise) else None
+        """What makes the op, if it is a pointwise one, and the same in every run."""
+        function = self.each(lambda step: step.settings.get("function"))
+        return function if isinstance(function, Pointwise) else None
 
-    def axis(self, position: int = 0) -> int:
-        """Which axis of the first operand one of the settings selects."""
-        found = self.each(lambda step: find(step.name, step.specs[0].shape, step.args[position]))
-        return int(fixed(found))
+    @property
+    def is_built_in(self) -> bool:
+        """A user's formula may have the name of one of ours, and be another function."""
+        if not isinstance(self._steps[0].settings.get("function"), Pointwise):
+            return True
+        module = self.formula and getattr(self.formula.formula.body, "__module__", None)
+        return str(module).partition(".")[0] in ("shaped", "_operator")
+
+    def setting(self, name: str) -> Any:
+        """An argument of the op's planner."""
+        return self.each(lambda step: step.settings[name])
+
+    def axis(self, name: str = "axis") -> int:
+        """Which axis of the first operand a setting selects."""
+        return self.axes(name)[0]
+
+    def axes(self, name: str = "axes") -> tuple[int, ...]:
+        """Which axes of the first operand a setting selects."""
+
+        def found(step: Step) -> tuple[int, ...]:
+            given = step.settings[name]
+            listed = given if isinstance(given, tuple) else (given,)
+            return tuple(find(step.name, step.specs[0].shape, axis) for axis in listed)
+
+        return tuple(fixed(self.each(found)))
 
     def each(self, read: Callable[[Step], object]) -> Any:
         """What `read` gives in each run, merged."""

@@ -1,14 +1,24 @@
 """Running a TensorRT engine on `Cuda` tensors."""
 
+import contextlib
 import os
 import threading
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shaped import dtypes
 from shaped.dims import describe
 from shaped.dtypes import Dtype
-from shaped.errors import CheckpointError, DeviceMismatch, DtypeError, KernelError, ShapeError
+from shaped.errors import (
+    CheckpointError,
+    DeviceError,
+    DeviceMismatch,
+    DtypeError,
+    KernelError,
+    ShapeError,
+)
 from shaped.export.extras import tensorrt_package
 from shaped.export.messages import Log, log
 from shaped.ir.memory import Buffer
@@ -43,24 +53,46 @@ class Engine:
 
     def __init__(self, path: str | os.PathLike[str], device: Cuda | None = None) -> None:
         trt, plan = tensorrt_package(), Path(path).read_bytes()
-        self.device = Cuda() if device is None else device
-        if not isinstance(self.device, Cuda):
+        self._device = Cuda() if device is None else device
+        if not isinstance(self._device, Cuda):
             raise TypeError(f"Engine: runs on a Cuda device, not on {device!r}")
-        with self.device.backend.gpu.current(), log().collecting() as errors:
-            self._runtime = trt.Runtime(log().logger)
-            self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
+        gpu = self._device.backend.gpu
+        with gpu.current(), log().collecting() as errors:
+            runtime = trt.Runtime(log().logger)
+            self._engine = engine = runtime.deserialize_cuda_engine(plan)
             if engine is None:
                 raise CheckpointError(f"TensorRT cannot load {path}: {Log.summary(errors)}")
             self._context = engine.create_execution_context()
             if self._context is None:
                 raise KernelError(f"TensorRT cannot start {path}: {Log.summary(errors)}")
+        self._release = weakref.finalize(self, _release, gpu.wait, [runtime, engine, self._context])
         self._lock = threading.Lock()
 
         names = [engine.get_tensor_name(i) for i in range(engine.num_io_tensors)]
-        self.inputs = tuple(x for x in names if engine.get_tensor_mode(x) == trt.TensorIOMode.INPUT)
-        self.outputs = tuple(name for name in names if name not in self.inputs)
-        self._dtypes = {name: _DTYPES[engine.get_tensor_dtype(name).name] for name in names}
-        self._takes = {name: self._declared(name) for name in self.inputs}
+        kinds = {name: engine.get_tensor_dtype(name).name for name in names}
+        for name, kind in kinds.items():
+            if kind not in _DTYPES or engine.get_tensor_location(name) != trt.TensorLocation.DEVICE:
+                where = "kept on the host" if kind in _DTYPES else kind
+                raise CheckpointError(f"Engine cannot run {path}, whose {name} is {where}")
+        self._dtypes = {name: _DTYPES[kind] for name, kind in kinds.items()}
+        inputs = (x for x in names if engine.get_tensor_mode(x) == trt.TensorIOMode.INPUT)
+        self._takes = {name: self._declared(name) for name in inputs}
+        self._outputs = tuple(name for name in names if name not in self._takes)
+
+    @property
+    def device(self) -> Cuda:
+        """Where it runs."""
+        return self._device
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the tensors that it takes."""
+        return tuple(self._takes)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names of the tensors that it gives."""
+        return self._outputs
 
     def __call__(self, *tensors: Tensor[Any, Any, Any]) -> tuple[Tensor[tuple[int, ...]], ...]:
         """The results for these inputs."""
@@ -70,17 +102,29 @@ class Engine:
         given = {name: self._checked(name, x) for name, x in zip(self.inputs, tensors, strict=True)}
         context, gpu = self._context, self.device.backend.gpu
         with self._lock, gpu.current(), log().collecting() as errors:
-            fits = [context.set_input_shape(k, x._spec.layout.sizes) for k, x in given.items()]
-            shapes = [tuple(context.get_tensor_shape(name)) for name in self.outputs]
-            if not all(fits) or errors or any(size < 0 for shape in shapes for size in shape):
+            shapes = self._shapes(given)
+            if shapes is None:
                 shown = ", ".join(describe(x._spec.shape) for x in given.values())
                 raise ShapeError("Engine", f"{shown} do not go together: {Log.summary(errors)}")
             results = dict(zip(self.outputs, map(self._empty, self.outputs, shapes), strict=True))
-            for name, x in (given | results).items():
-                context.set_tensor_address(name, x._data.address)
-            if not context.execute_async_v3(gpu.stream):
+            placed = (
+                context.set_tensor_address(k, x._data.address) for k, x in (given | results).items()
+            )
+            if not all(placed) or not context.execute_async_v3(gpu.stream):
                 raise KernelError(f"TensorRT failed: {Log.summary(errors)}")
         return tuple(results.values())  # type: ignore[arg-type]
+
+    def _shapes(self, given: dict[str, Value]) -> list[tuple[int, ...]] | None:
+        """The results' shapes. None if the inputs differ in a dim that they share."""
+        context = self._context
+        if not all(context.set_input_shape(k, x._spec.layout.sizes) for k, x in given.items()):
+            return None
+        try:
+            context.infer_shapes()
+        except RuntimeError:
+            return None
+        shapes = [tuple(context.get_tensor_shape(name)) for name in self.outputs]
+        return None if any(size < 0 for shape in shapes for size in shape) else shapes
 
     def _declared(self, name: str) -> _Input:
         least = most = tuple(self._engine.get_tensor_shape(name))
@@ -108,3 +152,11 @@ class Engine:
         spec = Spec(shape, self._dtypes[name], self.device)
         data: Buffer = self.device.backend.pool.allocate(spec.layout.nbytes)
         return new(data, spec)
+
+
+def _release(wait: Callable[[], None], parts: list[Any]) -> None:
+    """TensorRT's objects must outlive the work that they queued, and go in reverse order."""
+    with contextlib.suppress(DeviceError):
+        wait()
+    while parts:
+        parts.pop()

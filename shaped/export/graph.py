@@ -1,15 +1,17 @@
 """`Graph`: the ONNX nodes that converters add, and the sizes that it can compute as it runs."""
 
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shaped.dtypes import Dtype, i64
+from shaped.dtypes import Dtype, compute_type, i64
 from shaped.export import fitting
 from shaped.export.recording import Constant
-from shaped.export.varying import Size, Sizes, Varying, fixed
+from shaped.export.varying import Size, Sizes, Varying, each, fixed, may_be_empty
 
 
 class Wire(NamedTuple):
@@ -35,8 +37,6 @@ class Node(NamedTuple):
 
 def name_of(x: Source) -> str:
     """The name of a tensor."""
-    if not isinstance(x, Wire | str):
-        raise TypeError(f"a node's input is a Wire or a name, not {x!r}. See Graph.constant.")
     return x.name if isinstance(x, Wire) else x
 
 
@@ -64,9 +64,10 @@ class Graph:
         self._names: dict[str, int] = {}
         self._made: dict[object, tuple[str, ...]] = {}
         self._axes: dict[Varying, tuple[str, int]] = {}
+        self._fitted: dict[Varying, fitting.Formula] = {}
 
     def node(self, op: str, /, *inputs: Source, **attributes: object) -> str:
-        """Add a node of the standard opset, and give the name of its result."""
+        """Add a node, and give the name of its result."""
         return self.node_with_results(1, op, *inputs, **attributes)[0]
 
     def node_with_results(
@@ -76,7 +77,7 @@ class Graph:
         names = tuple(map(name_of, inputs))
         fixed(list(attributes.values()))
         key = op, names, count, repr(attributes)
-        if key not in self._made or op.startswith(("Random", "Bernoulli", "Multinomial")):
+        if key not in self._made:
             self._made[key] = tuple(self.unique(f"{self.scope}/{op}") for _ in range(count))
             self.nodes.append(Node(op, names, self._made[key], attributes))
         return self._made[key]
@@ -99,14 +100,32 @@ class Graph:
         """A 0-d `i64` tensor. If the size depends on a dynamic dim, the graph computes it."""
         if not isinstance(size, Varying):
             return self.constant(size, i64)
-        if not all(x is None or isinstance(x, int) for x in size.values):
-            size.refuse()
-        formula = fitting.exact(size, list(self._axes))
-        if formula is None:
-            if unsure := set(size.dims) - self._well_tried:
-                raise TooFewRuns(unsure)
-            formula = fitting.rounded(size, list(self._axes))
-        return size.refuse("a size or index") if formula is None else self._evaluated(formula)
+        if size not in self._fitted:
+            self._fitted[size] = self._fit(size)
+        return self._evaluated(self._fitted[size])
+
+    def real(self, number: float | Varying, dtype: Dtype) -> str:
+        """A 0-d tensor. If the number depends on a dynamic dim, the graph computes it."""
+        if not isinstance(number, Varying):
+            return self.constant(number, dtype)
+        if all(float(x).is_integer() and abs(x) < 2**63 for x in number.values):
+            return self.cast(self.size(each(int, number)), i64, dtype)
+        ratio = fitting.real(number, [*self._axes, *(x for x in self._fitted if all(x.values))])
+        if ratio is None:
+            number.refuse()
+        wide = compute_type(dtype)
+        top, bottom = (self.cast(self._evaluated(x), i64, wide) for x in (ratio.top, ratio.bottom))
+        if ratio.roots:
+            top, bottom = self.node("Sqrt", top), self.node("Sqrt", bottom)
+        # As a fraction, so that n / 3 is rounded once, as it is in Python.
+        exact = Fraction(ratio.factor).limit_denominator(1000)
+        is_exact = math.isclose(exact, ratio.factor, rel_tol=1e-14)
+        factors = exact.as_integer_ratio() if is_exact else (ratio.factor, 1)
+        top, bottom = (
+            x if factor == 1 else self.node("Mul", x, self.constant(float(factor), wide))
+            for x, factor in zip((top, bottom), factors, strict=True)
+        )
+        return self.cast(self.node("Div", top, bottom), wide, dtype)
 
     def sizes(self, sizes: Sequence[Size]) -> str:
         """A 1-d `i64` tensor, as ONNX takes shapes and axes."""
@@ -141,7 +160,7 @@ class Graph:
             isinstance(size, Varying) and (size,) == old[i : i + 1] for i, size in enumerate(new)
         ]
         others = [size for size, keeps in zip(new, kept, strict=True) if not keeps]
-        if 0 in others or sum(isinstance(size, Varying) for size in others) > 1:
+        if may_be_empty(new) or sum(isinstance(size, Varying) for size in others) > 1:
             return self.node("Reshape", x, self.sizes(new), allowzero=1)
         target = [
             0 if keeps else -1 if isinstance(size, Varying) else size
@@ -201,11 +220,21 @@ class Graph:
         self.weights = {name: x for name, x in self.weights.items() if name in needed}
         self.literals = {name: x for name, x in self.literals.items() if name in needed}
 
+    def _fit(self, size: Varying) -> fitting.Formula:
+        if not all(x is None or isinstance(x, int) for x in size.values):
+            size.refuse()
+        formula = fitting.exact(size, list(self._axes))
+        if formula is None:
+            if unsure := set(size.dims) - self._well_tried:
+                raise TooFewRuns(unsure)
+            formula = fitting.rounded(size, list(self._axes))
+        return size.refuse("a size or index") if formula is None else formula
+
     def _evaluated(self, formula: fitting.Formula) -> str:
         if isinstance(formula, fitting.Operation):
             op, left, right = formula
             return self.node(op, self._evaluated(left), self._evaluated(right))
-        if isinstance(formula, Varying):
+        if isinstance(formula, Varying) and formula in self._axes:
             name, axis = self._axes[formula]
             return self.node("Gather", self.node("Shape", name), self.size(axis))
         return self.size(formula)

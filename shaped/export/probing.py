@@ -1,40 +1,35 @@
-"""Running a model at several sizes of its dynamic dims, to learn what depends on them."""
+"""Running a model at many sizes of its dynamic dims, to learn what depends on them."""
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+import random
+from collections.abc import Callable, Collection, Iterable
 
-import numpy as np
-
-from shaped import dims
-from shaped.dims import Dim, Name, Prod
-from shaped.errors import BadIndex, ExportError, OutOfMemory
+from shaped.dims import Name
+from shaped.errors import ExportError
+from shaped.export import literals
+from shaped.export.deferring import Deferred, Work
+from shaped.export.dynamic import Dynamic, shape_at, spans
 from shaped.export.nesting import Arguments
-from shaped.export.recording import Step, Trace, record
-from shaped.export.varying import Probes
-from shaped.tensor import arrays
-from shaped.tensor.value import Value
+from shaped.export.recording import Trace, record
+from shaped.export.varying import Probes, baked_in
+from shaped.tensor.ops import creation
+from shaped.tensor.value import Value, new
 
-Dynamic: TypeAlias = (
-    type[Dim] | Iterable[type[Dim]] | Mapping[type[Dim], tuple[int, int] | tuple[int, int, int]]
-)
-"""Dim names, or for each its least and greatest size, with the usual one between if it is given."""
-
-_MIDDLE, _LARGE = 13, 67
-"""Sizes that are tried whatever the example's is. They are prime, so that rounding shows."""
-_CLOSER = 8, 10, 24, 30, 50, 101, 251, 1009
-"""Sizes that are tried when a size seems to come from a rounded quotient."""
-_FARTHEST = 10_000
-"""The largest size that is tried unasked."""
-
-
-class Span(NamedTuple):
-    """The sizes that a dynamic dim may take. `most` is None if the user gave no range."""
-
-    least: int
-    usual: int
-    most: int | None
+_EVERY = 256
+"""A range with no more sizes than this is run at each of them."""
+_AIMS = 1, 2, 3, 4, 5, 8, 13, 16, 64, 67, 263, 1024, 4099, 70_001
+"""Primes, at which rounding shows, and round numbers, for which code has special cases."""
+_LITERALS, _LARGEST_LITERAL = 24, 2**20
+"""How many of the model's own numbers are tried as sizes."""
+_CLOSER = 128
+"""How many sizes in a row are run when one size seems to be rounded or clipped from another."""
+_INEXACT = 180
+"""Of all the fractions that `fitting` tries, 7 / 20 is the last to part from its float: here."""
+_MIXES = 4
+"""For each dim, how many runs change all dims at once."""
+_RETRIES = 12
+"""How many of a dim's failed sizes are tried again, with the other dims at each end."""
 
 
 class Survey:
@@ -44,15 +39,22 @@ class Survey:
         self, op: str, model: Callable[..., object], example: object, dynamic: Dynamic
     ) -> None:
         self._model, self.arguments = model, Arguments(op, model, example)
-        ranges = _ranges(op, dynamic)
-        self._example = {name: self._size_in_example(name) for name in ranges}
-        self.spans = {name: _span(op, name, ranges[name], self._example[name]) for name in ranges}
-        first = record(model, self.arguments, self.arguments.tensors.values())
-        self._runs: dict[tuple[int, ...], Trace | Exception] = {(*self._example.values(),): first}
-        self._outline = first.outline()
+        tensors = self.arguments.tensors
+        self.spans = spans(op, dynamic, {label: x._spec.shape for label, x in tensors.items()})
+        self._example = {name: span.example for name, span in self.spans.items()}
+        with literals.collected() if self.spans else contextlib.nullcontext([]) as numbers:
+            self._first = record(model, self.arguments, tensors.values())
+        self._literals = [n for n in numbers if 4 < n <= _LARGEST_LITERAL][:_LITERALS]
+        self._outline = self._first.outline()
+        self._runs: dict[tuple[int, ...], Trace | Exception]
+        self._runs = {(*self._example.values(),): self._first}
 
         self._steps: dict[Name, int] = {}
-        self._vary_together({name: self._vary(name) for name in ranges})
+        self._exhausted: set[str] = set()
+        self._random = random.Random(0)
+        for name in self.spans:
+            self._vary(name)
+        self._vary_together()
 
     @property
     def traces(self) -> list[Trace]:
@@ -63,54 +65,74 @@ class Survey:
     def probes(self) -> Probes:
         """The sizes of those runs."""
         sizes = (key for key, run in self._runs.items() if isinstance(run, Trace))
-        return Probes(tuple(name.__name__ for name in self.spans), tuple(sizes))
+        names = tuple(name.__name__ for name in self.spans)
+        return Probes(names, tuple(sizes), frozenset(self._exhausted))
 
     def look_closer(self, names: Collection[str]) -> None:
-        """Try more sizes, and larger ones, which tell `n // 3` from `int(0.34 * n)`."""
+        """Try many sizes in a row, which tell `n // 3` from `(n + 1) // 3` and `round(n / 3)`."""
         for name in self.spans:
             if name.__name__ in names:
-                self._try_near(name, *_CLOSER)
+                start, step = min(self._taken(name)), self._steps[name]
+                self._try_near(name, (n - step for n in self._literals))
+                self._try_near(name, [*range(start, start + _CLOSER * step, step), _INEXACT])
+        self._vary_together()
 
-    def _size_in_example(self, name: Name) -> int:
-        shapes = {label: x._spec.shape for label, x in self.arguments.tensors.items()}
-        sizes = {int(dim) for shape in shapes.values() for dim in shape if type(dim) is name}
-        if len(sizes) != 1:
-            shown = ", ".join(f"{label} {dims.describe(shape)}" for label, shape in shapes.items())
-            problem, fix = ("several sizes", "rename") if sizes else ("no axis", "named")
-            raise ExportError(
-                f"the dynamic dim {name.__name__} has {problem} in the example: {shown}. Use {fix}."
-            )
-        return sizes.pop()
-
-    def _vary(self, name: Name) -> list[int]:
-        """Change one dim alone, and give the other sizes that the model takes."""
-        size, (least, _, most) = self._example[name], self.spans[name]
+    def _vary(self, name: Name) -> None:
+        """Change one dim alone. Sizes rise, so that a loop over one shows while it is short."""
+        least, _, most, size = self.spans[name]
         # A model may take only every so-many-th size, as one that cuts an image in patches does.
         steps = sorted({*range(1, 9), *(n for n in range(9, size + 1) if size % n == 0)})
         taken = (n for n in steps if self._takes(name, size + n) or self._takes(name, size - n))
         self._steps[name] = step = next(taken, 1)
-        self._try_near(name, size - step, size + 2 * step, least, size // 2, _MIDDLE)
-        self._try_near(name, max(_LARGE, size * 3 // 2 + 1))
-        self._try_near(name, *self._clipping_sizes(name))
 
+        if most is not None and most - least < _EVERY:
+            for other in range(least, most + 1):
+                self._takes(name, other)
+            self._exhausted.add(name.__name__)
+        around = (n + off for n in self._literals for off in (0, 1))
+        self._try_near(name, {least, size - step, size + 2 * step, 2 * size, *_AIMS, *around})
+        if most is None:
+            self._find_limit(name)
         for end in () if most is None else (least, most):
-            failure = self._run({name: end})
-            if failure is not None and not isinstance(failure, OutOfMemory):
+            if failure := self._run({name: end}):
                 raise _fails(name, end, failure, "which is in its range") from failure
-        runs = self._along(name)
-        others = sorted(n for n, run in runs.items() if isinstance(run, Trace) and n != size)
-        for other, run in runs.items():
-            if len(others) < 2 and isinstance(run, Exception):
+        for other, run in self._along(name).items() if len(self._taken(name)) < 3 else ():
+            if isinstance(run, Exception):
                 raise _fails(name, other, run, f"so its size of {size} is baked in") from run
-        return others
+
+    def _find_limit(self, name: Name) -> None:
+        """Run the largest size that the model takes, if it has one, as a table of positions is."""
+        step, low = self._steps[name], max(self._taken(name))
+        high = min((n for n in self._along(name) if n > low + step), default=low)
+        while half := (high - low) // step // 2 * step:
+            low, high = (low + half, high) if self._takes(name, low + half) else (low, low + half)
+
+    def _vary_together(self) -> None:
+        """Change all dims at once, which tells a product from a sum, and shows a comparison."""
+        if len(self.spans) < 2:
+            return
+        taken = {name: self._taken(name) for name in self.spans}
+        for end in min, max:
+            corner = {name: end(sizes) for name, sizes in taken.items()}
+            self._run(corner)
+            for name, sizes in taken.items():  # One may have failed only for another dim's sake.
+                failed = sorted(self._along(name).keys() - sizes)
+                for size in failed[:: len(failed) // _RETRIES + 1]:
+                    self._run(corner | {name: size})
+        shared = sorted(set.intersection(*map(set, taken.values())) - {0, 1})
+        for size in shared[: 2 * _MIXES : 3]:
+            self._run(dict.fromkeys(taken, size))
+        for turn in range(_MIXES * len(taken)):
+            smallest = 6 if turn % 2 else None
+            self._run({name: self._random.choice(x[:smallest]) for name, x in taken.items()})
 
     def _takes(self, name: Name, size: int) -> bool:
-        least, _, most = self.spans[name]
+        least, _, most, _ = self.spans[name]
         return least <= size <= (size if most is None else most) and not self._run({name: size})
 
-    def _try_near(self, name: Name, *aims: int) -> None:
+    def _try_near(self, name: Name, aims: Iterable[int]) -> None:
         size, step = self._example[name], self._steps[name]
-        for aim in aims:
+        for aim in sorted(aims):
             self._takes(name, size + math.ceil((aim - size) / step) * step)
 
     def _along(self, name: Name) -> dict[int, Trace | Exception]:
@@ -118,33 +140,17 @@ class Survey:
         runs = ((dict(zip(self.spans, key, strict=True)), run) for key, run in self._runs.items())
         return {at[name]: run for at, run in runs if at == self._example | {name: at[name]}}
 
-    def _clipping_sizes(self, name: Name) -> list[int]:
-        """Sizes that pass the slice bounds which no run has yet: `ids[:, :512]` asks for 515."""
-        traces = {n: run for n, run in self._along(name).items() if isinstance(run, Trace)}
-        large, aims = max(traces), set()
-        for a, b in zip(traces[min(traces)].steps, traces[large].steps, strict=True):
-            if a.name == "index":
-                sizes = zip(a.specs[0].shape, b.specs[0].shape, strict=True)
-                grown = [after for before, after in sizes if after > before]
-                kept = (x for x, y in zip(_bounds(a), _bounds(b), strict=False) if x == y)
-                aims |= {-(-(x + 3) * large // size) for x in kept for size in grown if x >= size}
-        return sorted(aim for aim in aims if aim <= _FARTHEST)
-
-    def _vary_together(self, taken: dict[Name, list[int]]) -> None:
-        """Change all dims at once, which tells a product of two from their sum."""
-        choices = {name: [n for n in sizes if n > 1][:3] for name, sizes in taken.items()}
-        choices = {name: sizes for name, sizes in choices.items() if sizes}
-        for turn in range(3 if len(choices) > 1 else 0):
-            picks = enumerate(choices.items(), turn)
-            self._run({name: sizes[i % len(sizes)] for i, (name, sizes) in picks})
+    def _taken(self, name: Name) -> list[int]:
+        return sorted(size for size, run in self._along(name).items() if isinstance(run, Trace))
 
     def _run(self, changes: dict[Name, int]) -> Exception | None:
         """Record the model at other sizes. The answer is what it raised, if it did."""
         sizes = self._example | changes
         key = tuple(sizes.values())
         if key not in self._runs:
+            tensors = [_resized(x, sizes) for x in self.arguments.tensors.values()]
             try:
-                self._runs[key] = trace = self._record(sizes)
+                self._runs[key] = trace = record(self._model, self.arguments, tensors)
             except ExportError:
                 raise
             except Exception as error:
@@ -153,13 +159,6 @@ class Survey:
                 self._compare(trace, changes)
         run = self._runs[key]
         return run if isinstance(run, Exception) else None
-
-    def _record(self, sizes: dict[Name, int]) -> Trace:
-        tensors = self.arguments.tensors.values()
-        # The example's values may be indices into an axis that has now shrunk.
-        with contextlib.suppress(BadIndex):
-            return record(self._model, self.arguments, [_resized(x, sizes) for x in tensors])
-        return record(self._model, self.arguments, [_resized(x, sizes, True) for x in tensors])
 
     def _compare(self, trace: Trace, changes: dict[Name, int]) -> None:
         for expected, found in zip(self._outline, trace.outline(), strict=False):
@@ -170,71 +169,22 @@ class Survey:
                     "on. Python loops or branches on that size, or keeps a tensor between calls. "
                     "Leave the dim out of dynamic, or give it a range in which the ops stay alike."
                 )
+        for number, constant in self._first.constants.items():
+            if not constant.equals(trace.constants[number]):
+                reason = baked_in("a tensor", [name.__name__ for name in changes])
+                raise ExportError(f"the model cannot be exported: {reason}")
+        trace.constants = self._first.constants
 
 
-def _bounds(index: Step) -> list[int]:
-    """How far each start, stop and step of the slices reaches."""
-    return [abs(n or 0) for part in index.args if isinstance(part, tuple) for n in part]
-
-
-def shape_at(shape: dims.Shape, sizes: Mapping[Name, int]) -> dims.Shape:
-    """`shape` with some dims at other sizes. A `Sum` or `Prod` of those follows them."""
-    found = (_size_of(type(dim), sizes) for dim in shape)
-    return tuple(x if n is None else dims.resized(x, n) for x, n in zip(shape, found, strict=True))
-
-
-def _size_of(name: Name, sizes: Mapping[Name, int]) -> int | None:
-    parts = [_size_of(part, sizes) for part in dims.parts_of(name)]
-    if name in sizes or not parts or None in parts:
-        return sizes.get(name)
-    known = [part or 0 for part in parts]
-    return math.prod(known) if issubclass(name, Prod) else sum(known)
-
-
-def _resized(x: Value, sizes: Mapping[Name, int], zeros: bool = False) -> Value:
-    """`x` at other sizes, with its elements cut off or repeated."""
-    spec, array = x._spec, arrays.numpy(x)
-    shape = shape_at(spec.shape, sizes)
-    if zeros or not array.size:
-        array = np.zeros(shape, array.dtype)
-    for axis, size in enumerate(shape):
-        if size != array.shape[axis]:
-            array = array.take(range(size), axis, mode="wrap")
-    return arrays.upload(spec.device, array, spec.dtype, shape)
+def _resized(x: Value, sizes: dict[Name, int]) -> Value:
+    """Zeros, in the shape that `x` has at other sizes."""
+    spec = x._spec.dense(shape_at(x._spec.shape, sizes))
+    work = Work(lambda: [creation.zeros(spec.device, spec.shape, spec.dtype)._data])
+    return new(Deferred(work), spec)
 
 
 def _fails(name: Name, size: int, failure: Exception, meaning: str) -> ExportError:
     return ExportError(
         f"{name.__name__} cannot be dynamic: the model fails at {name.__name__}={size}, {meaning}. "
         f"{type(failure).__name__}: {failure}"
-    )
-
-
-def _ranges(op: str, dynamic: Dynamic) -> dict[Name, object]:
-    given = (dynamic,) if dims.is_name(dynamic) or not isinstance(dynamic, Iterable) else dynamic
-    ranges: dict[Name, object] = {}
-    for entry in given:
-        if not dims.is_name(entry) or not dims.is_named(name := dims.as_name(entry)):
-            raise TypeError(f"{op}: dynamic takes dim names, such as (Batch,), not {entry!r}")
-        if name is dims.One:
-            raise ValueError(f"{op}: One cannot be dynamic, since its size is always 1")
-        if any(other is not name and other.__name__ == name.__name__ for other in ranges):
-            raise ExportError(f"two dynamic dims are called {name.__name__}. Rename one.")
-        ranges[name] = given[entry] if isinstance(given, Mapping) else None
-    return ranges
-
-
-def _span(op: str, name: Name, given: object, size: int) -> Span:
-    if given is None:
-        return Span(min(size, 1), size, None)
-    match given:
-        case (int(least), int(most)) if 0 <= least <= size <= most:
-            return Span(int(least), size, int(most))
-        case (int(least), int(usual), int(most)) if (
-            0 <= least <= min(size, usual) and max(size, usual) <= most
-        ):
-            return Span(int(least), int(usual), int(most))
-    raise ValueError(
-        f"{op}: the range of {name.__name__} is (least, most) or (least, usual, most), "
-        f"around the example's {size}, not {given!r}"
     )

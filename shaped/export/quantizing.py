@@ -70,7 +70,7 @@ def _activations(trace: Trace) -> set[int]:
 
 
 def _is_activation(step: Step) -> bool:
-    formula = getattr(step.args[0], "formula", None) if step.args else None
+    formula = getattr(step.settings.get("function"), "formula", None)
     return step.name == "tanh" or getattr(formula, "__module__", None) == formulas.__name__
 
 

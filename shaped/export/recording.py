@@ -1,18 +1,25 @@
-"""One run of a model's inference pass, as a list of ops."""
+"""One run of a model's inference pass, as a list of ops. They are planned, and not computed."""
 
+import copy
+import functools
+import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from shaped.errors import ExportError
 from shaped.export import nesting
-from shaped.ir.memory import Alias, Buffer
+from shaped.export.deferring import NOWHERE, Deferred, Work
+from shaped.ir.memory import Buffer
 from shaped.ir.primitives import Map, Primitive
 from shaped.nn import mode, tree
+from shaped.shapes.axes import check_limits
+from shaped.tensor.dispatch import apply, apply_all
 from shaped.tensor.observing import Advance, Observer, observed_by, unobserved
-from shaped.tensor.plan import Op, Plan
+from shaped.tensor.ops import conversion
+from shaped.tensor.plan import Op, Plan, Planned
 from shaped.tensor.spec import Spec
 from shaped.tensor.value import Value, new
 
@@ -21,10 +28,11 @@ _FAMILIES = {"elementwise_loss", "full", "last_axis", "pointwise", "random", "re
 
 
 class Step(NamedTuple):
-    """An op that ran. Tensors are numbered in the order that they were met."""
+    """An op that was called. Tensors are numbered in the order that they were met."""
 
     name: str
-    args: tuple[Any, ...]
+    settings: Mapping[str, Any]
+    """The arguments of the op's planner, by name."""
     primitive: Primitive | None
     numbers: tuple[float, ...]
     operands: tuple[int, ...]
@@ -43,6 +51,13 @@ class Constant(NamedTuple):
     def array(self) -> NDArray[Any]:
         """Its elements."""
         return self.spec.device.backend.download(self.data, self.spec.layout)
+
+    def equals(self, other: "Constant") -> bool:
+        """Whether the two have the same shape and elements."""
+        if self.spec.shape != other.spec.shape:
+            return False
+        is_same = (self.data, self.spec) == (other.data, other.spec)
+        return is_same or self.array().tobytes() == other.array().tobytes()
 
 
 class Trace:
@@ -63,7 +78,7 @@ class Trace:
             (step.name, step.operands, step.results, [(x.dtype, len(x.shape)) for x in step.specs])
             for step in self.steps
         ]
-        return [*steps, ("the result", self.outputs)]
+        return [*steps, ("the result", self.outputs, [*self.constants])]
 
 
 Watcher = Callable[[int, Value], None]
@@ -80,27 +95,25 @@ def record(
     recorder = _Recorder(watch)
     recorder.used(getattr(model, "__self__", model))
     inputs = [recorder.input(name, x) for name, x in zip(arguments.tensors, tensors, strict=True)]
-    stochastic, mode.current.stochastic = mode.current.stochastic, frozenset()
-    try:
-        with observed_by(recorder):
-            for name, y in nesting.results(model(*arguments.holding(iter(inputs)))).items():
-                recorder.trace.outputs[name] = recorder.number(y._data, y._spec)
-    finally:
-        mode.current.stochastic = stochastic
+    with mode.deterministic(), observed_by(recorder):
+        for name, y in nesting.results(model(*arguments.holding(iter(inputs)))).items():
+            recorder.trace.outputs[name] = recorder.number(y._data, y._spec)
     return recorder.trace
 
 
-class _Known(Alias):
+class _Known(Deferred):
     """The memory of one tensor of one trace. A view shares the memory, but not the identity."""
 
     __slots__ = ("number", "trace")
 
-    def __init__(self, source: Buffer, trace: Trace, number: int) -> None:
-        super().__init__(source)
+    def __init__(self, work: Work, position: int, trace: Trace, number: int) -> None:
+        super().__init__(work, position)
         self.trace, self.number = trace, number
 
 
 class _Recorder(Observer):
+    generalizes = True
+
     def __init__(self, watch: Watcher | None) -> None:
         self.trace = Trace()
         self._watch = watch
@@ -108,10 +121,11 @@ class _Recorder(Observer):
         self._modules: dict[int, object] = {}
         self._constants: dict[tuple[Buffer, Spec], int] = {}
         self._counts: Counter[str] = Counter()
+        self._plans: dict[tuple[object, ...], Plan] = {}
         self._drew = False
 
     def input(self, name: str, x: Value) -> Value:
-        data = self._computed(name, x._data, x._spec)
+        data = self._computed(name, _given(x._data), 0, x._spec)
         self.trace.inputs[name] = data.number
         return new(data, x._spec)
 
@@ -126,6 +140,18 @@ class _Recorder(Observer):
             self.trace.constants[number] = Constant(path, data, spec)
         return self._constants[data, spec]
 
+    def planned(self, op: Op, specs: Sequence[Spec]) -> Plan:
+        """The op's plan, with no kernel and no memory. `ran` gives the results their buffers."""
+        key = op, *specs
+        if key not in self._plans:
+            plan = copy.copy(op.plan(tuple(specs)))
+            for result in plan.results:
+                check_limits(op.name, result.shape)
+            plan.kernel = lambda buffers, numbers: None
+            plan.allocators = [lambda: NOWHERE] * len(plan.results)
+            self._plans[key] = plan
+        return self._plans[key]
+
     def ran(
         self,
         op: Op,
@@ -134,21 +160,33 @@ class _Recorder(Observer):
         buffers: Any,
         numbers: Sequence[float],
     ) -> None:
-        work = plan.primitive
-        name = work.name if op.name in _FAMILIES and isinstance(work, Map) else op.name
+        primitive, operands = plan.primitive, list(map(new, buffers, specs))
+        name = primitive.name if op.name in _FAMILIES and isinstance(primitive, Map) else op.name
         if self._drew:
             raise ExportError(
                 f"{name} cannot be exported: ONNX could not draw the same random numbers. "
                 "Pass the noise in as an input."
             )
-        operands = tuple(map(self.number, buffers, specs))
-        for place, spec in enumerate(plan.results, len(specs)):
-            buffers[place] = self._computed(self._label(name), buffers[place], spec)
-        results = tuple(data.number for data in buffers[len(specs) :])
-        args = getattr(op, "args", ())
-        self.trace.steps.append(
-            Step(name, args, work, tuple(numbers), operands, results, (*specs, *plan.results))
-        )
+
+        def run() -> Sequence[Value]:
+            return apply_all(op, operands, numbers) if primitive else [apply(op, operands, numbers)]
+
+        step = Step(name, _settings(op), primitive, tuple(numbers), (), (), ())
+        buffers[len(specs) :] = self._add_step(step, operands, plan.results, run)
+
+    def looped(
+        self,
+        name: str,
+        settings: Mapping[str, object],
+        operands: Sequence[Value],
+        results: Sequence[Spec],
+        loop: Callable[[], Sequence[Value]],
+    ) -> Sequence[Value]:
+        def run() -> Sequence[Value]:
+            return [y if y._spec.layout.is_dense else conversion.dense(y) for y in loop()]
+
+        step = Step(name, settings, None, (), (), (), ())
+        return list(map(new, self._add_step(step, operands, results, run), results))
 
     def used(self, module: object) -> None:
         """Variables go by their paths in the outermost module that is called."""
@@ -161,7 +199,7 @@ class _Recorder(Observer):
 
     def read(self, variable: Value, data: Buffer) -> Buffer:
         number = self.number(data, variable._spec, self._paths.get(id(variable)))
-        return _Known(data, self.trace, number)
+        return _Known(_given(data), 0, self.trace, number)
 
     def created(self, variable: Value, data: Buffer) -> None:
         raise ExportError(f"the model makes a {type(variable).__name__} as it runs")
@@ -186,12 +224,31 @@ class _Recorder(Observer):
             "Compute with tensors, and choose with where."
         )
 
-    def _computed(self, label: str, data: Buffer, spec: Spec) -> _Known:
-        number = self._add(label, spec)
+    def _add_step(
+        self,
+        step: Step,
+        operands: Sequence[Value],
+        results: Sequence[Spec],
+        run: Callable[[], Sequence[Value]],
+    ) -> list[_Known]:
+        """Note an op with its tensors, and give buffers that `run` fills if they are read."""
+        reads, specs = [x._data for x in operands], [x._spec for x in operands]
+        numbers = tuple(map(self.number, reads, specs))
+        work = Work(lambda: [y._data for y in run()], reads)
+        made = [self._computed(self._label(step.name), work, *y) for y in enumerate(results)]
+        self.trace.steps.append(
+            step._replace(
+                operands=numbers, results=tuple(y.number for y in made), specs=(*specs, *results)
+            )
+        )
+        return made
+
+    def _computed(self, label: str, work: Work, position: int, spec: Spec) -> _Known:
+        data = _Known(work, position, self.trace, self._add(label, spec))
         if self._watch is not None:
             with unobserved():
-                self._watch(number, new(data, spec))
-        return _Known(data, self.trace, number)
+                self._watch(data.number, new(data, spec))
+        return data
 
     def _add(self, label: str, spec: Spec) -> int:
         self.trace.labels.append(label)
@@ -201,3 +258,21 @@ class _Recorder(Observer):
     def _label(self, name: str) -> str:
         self._counts[name] += 1
         return f"{name}_{self._counts[name] - 1}"
+
+
+def _given(data: Buffer) -> Work:
+    return Work(lambda: [data])
+
+
+def _settings(op: Op) -> Mapping[str, Any]:
+    if not isinstance(op, Planned):
+        return {}
+    names, rest = _parameters(op.planner)
+    return dict(zip(names, op.args, strict=False)) | dict.fromkeys(rest, op.args[len(names) :])
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(planner: Callable[..., Plan]) -> tuple[list[str], list[str]]:
+    """The names of a planner's settings, and that of the one that takes all the rest."""
+    found = inspect.getfullargspec(planner)
+    return found.args[1:], [found.varargs] if found.varargs else []

@@ -8,8 +8,7 @@ from shaped.export.call import Call
 from shaped.export.graph import Graph, TooFewRuns, Wire
 from shaped.export.probing import Survey
 from shaped.export.quantizing import Quantizer
-from shaped.export.recording import Constant, Step
-from shaped.export.varying import Varying
+from shaped.export.recording import Step
 
 
 def translate(survey: Survey, out_scale: Mapping[str, float] | None) -> Graph:
@@ -17,18 +16,18 @@ def translate(survey: Survey, out_scale: Mapping[str, float] | None) -> Graph:
     well_tried: set[str] = set()
     while True:
         try:
-            return _Translation(survey, out_scale or {}, Graph(well_tried)).graph
+            return _Translation(survey, out_scale, Graph(well_tried)).graph
         except TooFewRuns as shortage:
             well_tried |= shortage.dims
         survey.look_closer(well_tried)
 
 
 class _Translation:
-    def __init__(self, survey: Survey, out_scale: Mapping[str, float], graph: Graph) -> None:
+    def __init__(self, survey: Survey, out_scale: Mapping[str, float] | None, graph: Graph) -> None:
         self._traces, self._probes = survey.traces, survey.probes
         self._first = first = self._traces[0]
         self.graph = graph
-        self._quantizer = Quantizer(graph, first, out_scale)
+        self._quantizer = Quantizer(graph, first, {} if out_scale is None else out_scale)
         self._wires: dict[int, Wire] = {}
         self._makers: dict[int, Call] = {}
 
@@ -45,10 +44,7 @@ class _Translation:
             except ExportError as error:
                 raise ExportError(f"{steps[0].name} cannot be exported: {error}") from None
         for name, number in outputs.items():
-            try:
-                graph.output(name, self._find(number))
-            except ExportError as error:
-                raise ExportError(f"{name} cannot be exported: {error}") from None
+            graph.output(name, self._find(number))
         graph.prune()
 
     def _convert(self, steps: Sequence[Step]) -> None:
@@ -68,19 +64,9 @@ class _Translation:
     def _find(self, number: int) -> Wire:
         if number not in self._wires:
             name = self.graph.unique(self._first.labels[number])
-            self.graph.weights[name] = self._constant(number)
+            self.graph.weights[name] = self._first.constants[number]
             self._wires[number] = self._wire(name, number)
         return self._wires[number]
-
-    def _constant(self, number: int) -> Constant:
-        """A tensor that no op made, which must be the same at every size."""
-        first, *_ = every = [trace.constants[number] for trace in self._traces]
-        if any((x.data, x.spec) != (first.data, first.spec) for x in every):
-            contents = self._probes.merge([(x.spec.shape, x.array().tobytes()) for x in every])
-            for part in (*contents[0], contents[1]):
-                if isinstance(part, Varying):
-                    part.refuse("a tensor")
-        return first
 
     def _wire(self, name: str, number: int) -> Wire:
         shape = self._probes.merge([trace.specs[number].shape for trace in self._traces])

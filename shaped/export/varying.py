@@ -5,7 +5,6 @@ at every size, and an attempt to treat a `Varying` as a constant is an error tha
 """
 
 import dataclasses
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -22,6 +21,8 @@ class Probes(NamedTuple):
 
     names: tuple[str, ...]
     sizes: tuple[tuple[int, ...], ...]
+    exhausted: frozenset[str]
+    """The dims that were run at every size of their range."""
 
     def dim(self, position: int) -> Size:
         """The size of one dynamic dim."""
@@ -30,20 +31,22 @@ class Probes(NamedTuple):
 
     def merge(self, values: Sequence[Any]) -> Any:
         """One value from those of each run. Tuples and dataclasses are merged member by member."""
-        first = values[0]
-        if all(isinstance(x, int) and not isinstance(x, bool) for x in values):
-            values = list(map(int, values))
-        elif all(type(x) is type(first) for x in values):
-            if isinstance(first, tuple) and all(len(x) == len(first) for x in values):
-                members = map(self.merge, zip(*values, strict=True))
-                return getattr(first, "_make", tuple)(members)
-            if dataclasses.is_dataclass(first) and not isinstance(first, type):
-                merged = object.__new__(type(first))
-                for field in dataclasses.fields(first):
-                    member = self.merge([getattr(x, field.name) for x in values])
-                    object.__setattr__(merged, field.name, member)
-                return merged
-        return values[0] if all(_same(x, first) for x in values) else Varying(self, values)
+        first, kinds = values[0], set(map(type, values))
+        if all(issubclass(kind, int) and kind is not bool for kind in kinds):
+            sizes = tuple(map(int, values))
+            return sizes[0] if sizes.count(sizes[0]) == len(sizes) else Varying(self, sizes)
+        if len(kinds) == 1 and isinstance(first, tuple) and len({*map(len, values)}) == 1:
+            members = map(self.merge, zip(*values, strict=True))
+            return getattr(first, "_make", tuple)(members)
+        if len({*map(id, values)}) == 1:
+            return first
+        if len(kinds) == 1 and dataclasses.is_dataclass(first) and not isinstance(first, type):
+            merged = object.__new__(type(first))
+            for field in dataclasses.fields(first):
+                member = self.merge([*map(operator.attrgetter(field.name), values)])
+                object.__setattr__(merged, field.name, member)
+            return merged
+        return first if all(_same(x, first) for x in values) else Varying(self, values)
 
 
 def _same(a: object, b: object) -> bool:
@@ -68,23 +71,18 @@ class Varying:
     @property
     def dims(self) -> list[str]:
         """The dims that change it."""
-        blamed = set()
-        runs = zip(self.probes.sizes, self.values, strict=True)
-        for (here, a), (there, b) in itertools.combinations(runs, 2):
-            changed = [i for i, size in enumerate(here) if size != there[i]]
-            if len(changed) == 1 and not _same(a, b):
-                blamed.add(changed[0])
-        names = self.probes.names
-        return [names[i] for i in sorted(blamed) or range(len(names))]
+        names, blamed = self.probes.names, []
+        for i, name in enumerate(names):
+            seen: dict[tuple[int, ...], object] = {}
+            for sizes, value in zip(self.probes.sizes, self.values, strict=True):
+                if not _same(seen.setdefault((*sizes[:i], *sizes[i + 1 :]), value), value):
+                    blamed.append(name)
+                    break
+        return blamed or list(names)
 
     def refuse(self, what: str = "a number or setting") -> NoReturn:
         """Raise the error for a value that would have to be baked into the file."""
-        dims = " and ".join(self.dims)
-        raise ExportError(
-            f"it is given {what} that Python worked out from the size of {dims}, and which "
-            "would be baked in. Compute it with tensors, as mean and arange do, or leave "
-            f"{dims} out of dynamic."
-        )
+        raise ExportError(baked_in(what, self.dims))
 
     __add__ = __radd__ = _operator(operator.add)
     __mul__ = __rmul__ = _operator(operator.mul)
@@ -109,6 +107,15 @@ class Varying:
         return f"Varying{self.values}"
 
 
+def baked_in(what: str, names: Sequence[str]) -> str:
+    """Why an op that is given `what` cannot be exported."""
+    dims = " and ".join(names)
+    return (
+        f"it is given {what} that Python worked out from the size of {dims}, which would be "
+        f"baked in. Compute it with tensors, as mean and arange do, or leave {dims} out of dynamic."
+    )
+
+
 def each(function: Callable[..., Any], *operands: Any) -> Any:
     """`function` of the operands in each run, merged."""
     probes = next((x.probes for x in operands if isinstance(x, Varying)), None)
@@ -122,6 +129,11 @@ def product(sizes: Iterable[Size]) -> Size:
     """The number of elements."""
     count: Size = each(lambda *factors: math.prod(factors), *sizes)
     return count
+
+
+def may_be_empty(sizes: Iterable[Size]) -> bool:
+    """Whether one of the sizes is 0 in some run."""
+    return any(0 in size.values if isinstance(size, Varying) else not size for size in sizes)
 
 
 def fixed(value: Any) -> Any:

@@ -9,9 +9,10 @@ from typing import IO, Any
 import numpy as np
 
 from shaped.errors import ExportError
+from shaped.export.dynamic import Dynamic
 from shaped.export.extras import onnx_package
 from shaped.export.graph import Graph, Node, Wire
-from shaped.export.probing import Dynamic, Survey
+from shaped.export.probing import Survey
 from shaped.export.recording import Constant
 from shaped.export.translating import translate
 from shaped.export.varying import Varying
@@ -20,11 +21,11 @@ from shaped.nn.weights.atomic import replacing
 OPSET, IR_VERSION = 22, 10
 
 _INLINE_LIMIT = 2**31 - 2**26
-"""A protobuf message holds 2 GiB, and some of that is left for the nodes."""
+"""A protobuf message holds 2 GiB, and some of that is left for the weights' names."""
 _SMALL = 1024
 """Weights of fewer bytes always stay in the model's own file."""
-_ALIGNMENT = 2**16
-"""Large weights start at multiples of this, so that they can be mapped into memory."""
+_PAGE, _GRANULE = 2**12, 2**16
+"""To be mapped into memory, a weight starts at a multiple of the first; on Windows, the second."""
 
 
 def onnx(
@@ -39,7 +40,7 @@ def onnx(
     """Write the inference pass of a module or function as an ONNX file.
 
     `example` is a tensor, or a tuple of the model's arguments. The `dynamic` dims may have any size
-    in the file, and the model is run at several to learn how. `out_scale`, from `calibrate`, asks
+    in the file, and the model is run at many to learn how. `out_scale`, from `calibrate`, asks
     for int8. With `external_data`, the default from 2 GB, the weights go to `path` + ".data".
 
     It raises `ExportError`, and writes nothing, if an op or a dynamic dim cannot be exported.
@@ -52,8 +53,11 @@ def onnx(
 def write(graph: Graph, path: Path, external_data: bool | None = None) -> None:
     """Check the graph, and then replace the file, and that of its weights if they have one."""
     model = _without_weights(graph)
+    nbytes = model.ByteSize() + sum(x.spec.layout.nbytes for x in graph.weights.values())
     if external_data is None:
-        external_data = sum(x.spec.layout.nbytes for x in graph.weights.values()) > _INLINE_LIMIT
+        external_data = nbytes > _INLINE_LIMIT
+    elif not external_data and nbytes > _INLINE_LIMIT:
+        raise ExportError(f"one ONNX file cannot hold {nbytes:,} bytes. Leave external_data out.")
     beside = path.with_name(f"{path.name}.data")
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(replacing(path))
@@ -76,10 +80,11 @@ def _without_weights(graph: Graph) -> Any:
         [_declared(graph, y) for y in graph.outputs],
         [package.numpy_helper.from_array(x, name) for name, x in graph.literals.items()],
     )
+    opsets = dict.fromkeys(sorted(node.domain for node in body.node), 1) | {"": OPSET}
     model = helper.make_model(
         body,
         producer_name="shaped",
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        opset_imports=[helper.make_opsetid(*pair) for pair in opsets.items()],
         ir_version=IR_VERSION,
     )
     try:
@@ -95,8 +100,10 @@ def _node(node: Node) -> Any:
         key: _element_type(value) if isinstance(value, type) else value
         for key, value in node.attributes.items()
     }
-    make = onnx_package().helper.make_node
-    return make(node.op, node.inputs, node.outputs, node.outputs[0], **attributes)
+    helper, (domain, _, op) = onnx_package().helper, node.op.rpartition("::")
+    made = helper.make_node(op, node.inputs, node.outputs, node.outputs[0], domain=domain or None)
+    made.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
+    return made
 
 
 def _declared(graph: Graph, x: Wire) -> Any:
@@ -119,7 +126,7 @@ def _store(tensor: Any, weight: Constant, data: IO[bytes] | None, location: str)
     if data is None or raw.size < _SMALL:
         tensor.raw_data = raw.tobytes()
         return
-    data.write(bytes(-data.tell() % (_ALIGNMENT if raw.size > 16 * _ALIGNMENT else 64)))
+    data.write(bytes(-data.tell() % (_GRANULE if raw.size > 16 * _GRANULE else _PAGE)))
     tensor.data_location = tensor.EXTERNAL
     for key, value in ("location", location), ("offset", data.tell()), ("length", raw.size):
         tensor.external_data.add(key=key, value=str(value))

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from shaped.dtypes import Floating, bf16, f64
 from shaped.export.call import Call, Converted, Converter
 from shaped.export.graph import Graph
-from shaped.export.varying import fixed
+from shaped.export.varying import Varying
 
 
 def _native(op: str, attributes: Callable[..., dict[str, object]] = dict) -> Converter:
     """One node, whose attributes are a function of the call's numbers."""
 
     def convert(graph: Graph, call: Call) -> Converted:
-        if not _is_single_precision(call):
+        if not _is_single_precision(call) or _follows_a_size(call):
             return None
-        return graph.node(op, *call.inputs, **attributes(*fixed(call.numbers)))
+        return graph.node(op, *call.inputs, **attributes(*map(float, call.numbers)))
 
     return convert
 
@@ -23,6 +23,10 @@ def _native(op: str, attributes: Callable[..., dict[str, object]] = dict) -> Con
 def _is_single_precision(call: Call) -> bool:
     """Attributes are f32, and runtimes have few of these nodes in f64, so that is lowered."""
     return issubclass(call.dtype, Floating) and call.dtype is not f64
+
+
+def _follows_a_size(call: Call) -> bool:
+    return any(isinstance(number, Varying) for number in call.numbers)
 
 
 def _gated(factor: float) -> Converter:
@@ -45,13 +49,10 @@ def _clip(graph: Graph, call: Call, low: float, high: float) -> Converted:
 
 def _clamp(graph: Graph, call: Call) -> Converted:
     assert call.formula is not None
-    if not issubclass(call.dtype, Floating) or call.args[1:] != (
-        True,
-        *[False] * len(call.numbers),
-    ):
+    bounds = call.numbers
+    if not issubclass(call.dtype, Floating) or _follows_a_size(call):
         return None
-    bounds = fixed(call.numbers)
-    if any(map(math.isnan, bounds)):
+    if call.setting("is_tensor") != (True, *[False] * len(bounds)) or any(map(math.isnan, bounds)):
         return None
     kind = call.formula.formula.name
     below, above = (-math.inf,) * (kind == "at_most"), (math.inf,) * (kind == "at_least")
@@ -62,14 +63,14 @@ _leaky_relu = _native("LeakyRelu", lambda slope: {"alpha": slope})
 
 
 def _prelu(graph: Graph, call: Call) -> Converted:
-    if call.args[1:] == (True, False):
+    if call.setting("is_tensor") == (True, False):
         return _leaky_relu(graph, call)
     is_plain = len(call.inputs) == 2 and call.inputs[0].shape == call.shape
     return _native("PRelu")(graph, call) if is_plain else None
 
 
 def _shrink(graph: Graph, call: Call) -> Converted:
-    if call.numbers[0] < 0 or call.dtype is bf16:
+    if _follows_a_size(call) or call.numbers[0] < 0 or call.dtype is bf16:
         return None
     is_soft = call.name == "softshrink"
     return _native("Shrink", lambda n: {"lambd": n, "bias": n if is_soft else 0.0})(graph, call)

@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from shaped.dtypes import Dtype, compute_type, f16, i64
+from shaped.dtypes import Dtype, Integer, compute_type, f16, f32, i64
 from shaped.export.call import Call, Converted
 from shaped.export.converters import scalars
 from shaped.export.graph import Graph, Source
 from shaped.export.recording import Step
-from shaped.export.varying import Size, Sizes, each, fixed, product
+from shaped.export.varying import Size, Sizes, Varying, each, fixed, product
 from shaped.ir import expr, scalar
 from shaped.ir.expr import FOLDS, Expr
 from shaped.ir.primitives import Map
@@ -63,12 +63,12 @@ class _Lowering:
     def _inlined(self, node: Expr) -> Expr:
         """Numbers as constants, so that the f64 that they are passed as is not in the graph.
 
-        An integer that follows a dynamic dim, such as an offset, stays.
+        One that follows a dynamic dim stays, and the graph computes it in the dtype it is used in.
         """
-        if node.op == "number":
-            value = self.call.numbers[node.value]
-            if node.dtype is not i64 or isinstance(value, int):
-                return scalar.constant(fixed(value), node.dtype).expr
+        if node.op == "number" and not isinstance(self.call.numbers[node.value], Varying):
+            return scalar.constant(self.call.numbers[node.value], node.dtype).expr
+        if node.op == "cast" and node.args[0].op == "number" and node.dtype is f32:
+            return Expr("number", f32, (), node.args[0].value)
         return node
 
     def _is_one_half_op(self) -> bool:
@@ -84,7 +84,7 @@ class _Lowering:
             case "constant":
                 return _Array(graph.constant(node.value, node.dtype), ())
             case "number":
-                return _Array(graph.size(self.call.numbers[node.value]), ())
+                return _Array(self._number(self.call.numbers[node.value], node.dtype), ())
             case "length":
                 return _Array(graph.size(product(self.space[i] for i in self.folded)), ())
             case "input":
@@ -95,6 +95,13 @@ class _Lowering:
                 return self._fold(_REDUCTIONS[op], args[0], node.dtype)
         name = scalars.node(graph, node, [x.name for x in args])
         return _Array(name, _broadcast([x.sizes for x in args]))
+
+    def _number(self, value: Varying, dtype: Dtype) -> str:
+        if dtype is i64:
+            return self.graph.size(value)
+        if self.work.counters:  # It may be a ratio to a size that no tensor has yet.
+            self.graph.sizes(self.space)
+        return self.graph.real(value, dtype)
 
     def _input(self, position: int) -> _Array:
         x, sizes = self.call.inputs[position], self.work.inputs[position].sizes
@@ -122,8 +129,11 @@ class _Lowering:
             return x
         have = _padded(x.sizes, len(self.space))
         whole = tuple(self.space[i] if i in self.folded else size for i, size in enumerate(have))
-        name = scalars.widened(
-            self.graph, op, dtype, [self._filling(x, whole)], self.graph.sizes(self.folded)
+        # onnxruntime's sums of integers saturate, where ours wrap.
+        wide = i64 if op == "ReduceSum" and issubclass(dtype, Integer) else scalars.roomy(dtype)
+        terms = self.graph.cast(self._filling(x, whole), dtype, wide)
+        name = self.graph.cast(
+            self.graph.node(op, terms, self.graph.sizes(self.folded)), wide, dtype
         )
         return _Array(name, tuple(1 if i in self.folded else size for i, size in enumerate(have)))
 

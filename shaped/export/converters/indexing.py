@@ -10,7 +10,7 @@ from shaped.dtypes import compute_type, i32, i64
 from shaped.export.call import Call, Converted, Converter
 from shaped.export.converters.scalars import roomy
 from shaped.export.graph import Graph, Source, name_of
-from shaped.export.varying import Size, Varying, each, fixed
+from shaped.export.varying import Size, Varying, each, fixed, may_be_empty
 
 _END = 2**63 - 1
 
@@ -39,9 +39,9 @@ def _at(graph: Graph, x: Source, axis: int, index: Size) -> str:
 
 def _index(graph: Graph, call: Call) -> Converted:
     x: Source = call.inputs[0]
-    spare = len(call.inputs[0].shape) - sum(part not in (None, ...) for part in call.args)
-    axis = 0
-    for part in call.args:
+    parts, axis = call.setting("parts"), 0
+    spare = len(call.inputs[0].shape) - sum(part not in (None, ...) for part in parts)
+    for part in parts:
         if part is Ellipsis:
             axis += spare
         elif part is None:
@@ -54,7 +54,7 @@ def _index(graph: Graph, call: Call) -> Converted:
 
 
 def _narrow(graph: Graph, call: Call) -> Converted:
-    (x,), axis, (_, start, size) = call.inputs, call.axis(), call.args
+    (x,), axis, start, size = call.inputs, call.axis(), call.setting("start"), call.setting("size")
     if isinstance(start, Varying) or start < 0:
         return _slice(graph, _slice(graph, x, axis, start, None), axis, None, size)
     return _slice(graph, x, axis, start, start + size)
@@ -62,8 +62,8 @@ def _narrow(graph: Graph, call: Call) -> Converted:
 
 def _flip(graph: Graph, call: Call) -> Converted:
     x: Source = call.inputs[0]
-    for position in range(len(call.args)):
-        x = _slice(graph, x, call.axis(position), None, None, -1)
+    for axis in call.axes():
+        x = _slice(graph, x, axis, None, None, -1)
     return x
 
 
@@ -72,8 +72,11 @@ def _roll(graph: Graph, call: Call) -> Converted:
     size = x.shape[axis]
     if size == 0:
         return x
-    places = graph.node("Sub", graph.arange(size), graph.size(call.args[1]))
-    return graph.node("Gather", x, graph.node("Mod", places, graph.size(size)), axis=axis)
+    length = graph.size(size)
+    length = graph.node("Max", length, graph.size(1)) if may_be_empty([size]) else length
+    shift = graph.node("Mod", graph.size(call.setting("shift")), length)
+    places = graph.node("Mod", graph.node("Sub", graph.arange(size), shift), length)
+    return graph.node("Gather", x, places, axis=axis)
 
 
 def _indices(graph: Graph, call: Call) -> str:
@@ -97,21 +100,30 @@ def _pick(graph: Graph, call: Call) -> Converted:
 
 
 def _topk(graph: Graph, call: Call) -> Converted:
-    (x,), (k, _, largest) = call.inputs, call.args
+    (x,), k, largest = call.inputs, call.setting("k"), call.setting("largest")
     if k == 0:
         return graph.zeros(call.shape, i64)
     operands = graph.cast(x, x.dtype, roomy(compute_type(x.dtype))), graph.sizes([k])
-    return graph.node_with_results(2, "TopK", *operands, axis=call.axis(1), largest=int(largest))[1]
+    return graph.node_with_results(2, "TopK", *operands, axis=call.axis(), largest=int(largest))[1]
+
+
+def _scatter_add(graph: Graph, call: Call) -> Converted:
+    source, wide = call.inputs[0], compute_type(call.dtype)
+    operands = graph.zeros(call.shape, wide), _indices(graph, call)
+    terms = graph.cast(source, source.dtype, wide)
+    sums = graph.node("ScatterElements", *operands, terms, axis=call.axis(), reduction="add")
+    return graph.cast(sums, wide, call.dtype)
 
 
 CONVERTERS: dict[str, Converter] = {
     "index": _index,
     "narrow": _narrow,
-    "select": lambda graph, call: _at(graph, call.inputs[0], call.axis(), call.args[1]),
+    "select": lambda graph, call: _at(graph, call.inputs[0], call.axis(), call.setting("index")),
     "flip": _flip,
     "roll": _roll,
     "take": _take,
     "gather": _gather,
     "pick": _pick,
+    "scatter_add": _scatter_add,
     "topk": _topk,
 }

@@ -22,12 +22,12 @@ def _linear(graph: Graph, call: Call) -> Converted:
 
 def _attention(graph: Graph, call: Call) -> Converted:
     """As on our own devices, half types keep their scores in f32."""
-    wide, masks, causal = compute_type(call.dtype), call.inputs[3:], bool(call.args[0])
+    wide, masks, causal = compute_type(call.dtype), call.inputs[3:], bool(call.setting("causal"))
     q, k, v = (graph.cast(x, x.dtype, wide) for x in call.inputs[:3])
     queries, keys = (x.shape[-2] for x in call.inputs[:2])
     *lead, i, j = range(len(call.inputs[1].shape))
     scores = graph.node("MatMul", q, graph.node("Transpose", k, perm=[*lead, j, i]))
-    scores = graph.node("Mul", scores, graph.constant(call.primitive.scale, wide))
+    scores = graph.node("Mul", scores, graph.real(call.primitive.scale, wide))
 
     hidden = graph.constant(-math.inf, wide)
     for mask in masks:

@@ -6,14 +6,15 @@ from shaped.dtypes import Floating, bool_, compute_type, f64, i32
 from shaped.export.call import Call, Converted, Converter
 from shaped.export.converters.scalars import roomy, widened
 from shaped.export.graph import Graph, Source
-from shaped.export.varying import fixed
+from shaped.export.varying import fixed, may_be_empty
 
 
 def _reduction(op: str) -> Converter:
     def convert(graph: Graph, call: Call) -> Converted:
         (x,), folded, wide = call.inputs, fixed(call.primitive.folded), compute_type(call.dtype)
-        # ONNX leaves the mean of nothing undefined, and runtimes sum integers through floats.
-        if not folded or 0 in x.shape or not issubclass(x.dtype, Floating):
+        # ONNX leaves the mean of nothing undefined, and has few reductions of integers.
+        is_undefined = op == "ReduceMean" and may_be_empty(x.shape[axis] for axis in folded)
+        if not folded or is_undefined or not issubclass(x.dtype, Floating):
             return None
         keeps = int(len(call.shape) == len(x.shape))
         total = graph.node(op, graph.cast(x, x.dtype, wide), graph.sizes(folded), keepdims=keeps)
@@ -53,11 +54,9 @@ def _along(op: str) -> Converter:
 
 
 def _cumsum(graph: Graph, call: Call) -> Converted:
-    (x,), (_, exclusive, reverse), wide = call.inputs, call.args, compute_type(call.dtype)
-    operands, settings = (
-        [graph.cast(x, x.dtype, wide)],
-        {"exclusive": +exclusive, "reverse": +reverse},
-    )
+    (x,), wide = call.inputs, compute_type(call.dtype)
+    settings = {name: int(call.setting(name)) for name in ("exclusive", "reverse")}
+    operands = [graph.cast(x, x.dtype, wide)]
     sums = widened(graph, "CumSum", wide, operands, graph.size(call.axis()), **settings)
     return graph.cast(sums, wide, call.dtype)
 
@@ -74,7 +73,7 @@ def _layer_norm(graph: Graph, call: Call) -> Converted:
         return None
     x, *parameters = call.inputs
     affine: Sequence[Source] = parameters or [graph.constant([1] * fixed(x.shape[-1]), x.dtype)]
-    return graph.node("LayerNormalization", x, *affine, epsilon=call.numbers[0])
+    return graph.node("LayerNormalization", x, *affine, epsilon=float(call.numbers[0]))
 
 
 def _batch_norm(graph: Graph, call: Call) -> Converted:
@@ -85,7 +84,8 @@ def _batch_norm(graph: Graph, call: Call) -> Converted:
     variance, *weight = factor.inputs
     ones, zeros = ([graph.constant([n] * fixed(mean.shape[0]), x.dtype)] for n in (1, 0))
     affine: list[Source] = [(weight or ones)[0], (bias or zeros)[0]]
-    return graph.node("BatchNormalization", x, *affine, mean, variance, epsilon=factor.numbers[0])
+    epsilon = float(factor.numbers[0])
+    return graph.node("BatchNormalization", x, *affine, mean, variance, epsilon=epsilon)
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from shaped.dtypes import Floating, f32, f64, i32, i64
+from shaped.dtypes import Floating, compute_type, f32, f64, i32, i64
 from shaped.errors import ExportError
 from shaped.export.call import Call, Converted, Converter
 from shaped.export.converters.scalars import roomy, widened
@@ -38,17 +38,38 @@ def _convolution(graph: Graph, call: Call, op: str = "Conv", **more: object) -> 
 
 
 def _transposed_convolution(graph: Graph, call: Call) -> Converted:
-    axes = zip(
+    """onnxruntime needs `output_padding` below the stride, so it is set against the padding."""
+    slides, extras = [], []
+    for slide, count, size in zip(
         fixed(call.primitive.slides), call.inputs[0].shape[-2:], call.shape[-2:], strict=True
-    )
-    extra = [size - slide.extent(count) for slide, count, size in axes]
-    return _convolution(graph, call, "ConvTranspose", output_padding=extra)
+    ):
+        extra = fixed(size - slide.extent(count))
+        spare = min(extra, slide.after) if extra >= slide.stride else 0
+        if extra - spare >= slide.stride:
+            raise ExportError("runtimes need output_padding to be less than the stride. Use pad.")
+        slides.append(slide._replace(after=slide.after - spare))
+        extras.append(extra - spare)
+    settings = _windows(tuple(slides)) | {"output_padding": extras}
+    return _convolution(graph, call, "ConvTranspose", **settings)
+
+
+def _is_global(call: Call) -> bool:
+    """Whether a pool's one window is the whole image."""
+    sizes = zip(call.primitive.slides, call.inputs[0].shape[-2:], strict=True)
+    return all((s.kernel, s.dilation, s.before, s.after) == (size, 1, 0, 0) for s, size in sizes)
+
+
+def _pooling(call: Call) -> dict[str, object]:
+    """onnxruntime takes less padding than the kernel has taps. No window reaches past its span."""
+    slides = tuple(x._replace(after=min(x.after, x.span - 1)) for x in fixed(call.primitive.slides))
+    if any(max(x.before, x.after) >= x.kernel for x in slides):
+        raise ExportError("runtimes need a pool's padding to be less than its kernel. Use pad.")
+    return _windows(slides) | {"ceil_mode": int(call.setting("ceil_mode"))}
 
 
 def _extreme_pool(graph: Graph, call: Call) -> Converted:
-    (x,), slides, largest = call.inputs, call.primitive.slides, call.name == "max_pool2d"
-    sizes = zip(slides, x.shape[-2:], strict=True)
-    if all((s.kernel, s.dilation, s.before, s.after) == (size, 1, 0, 0) for s, size in sizes):
+    (x,), largest = call.inputs, call.name == "max_pool2d"
+    if _is_global(call):
         op = "ReduceMax" if largest else "ReduceMin"
         return widened(graph, op, x.dtype, [x], graph.sizes([-2, -1]))
     if x.dtype is i64:
@@ -60,25 +81,25 @@ def _extreme_pool(graph: Graph, call: Call) -> Converted:
 
     def pool(image: str) -> str:
         image = signed(graph.cast(image, x.dtype, wide))
-        pooled = graph.node("MaxPool", image, **_windows(slides), ceil_mode=int(call.args[0]))
+        pooled = graph.node("MaxPool", image, **_pooling(call))
         return graph.cast(signed(pooled), wide, x.dtype)
 
     return _batched(graph, call, 2, pool)
 
 
 def _average_pool(graph: Graph, call: Call) -> Converted:
-    count_padding, ceil_mode, *_ = call.args
-    settings = _windows(call.primitive.slides)
-    settings |= {"ceil_mode": int(ceil_mode), "count_include_pad": int(count_padding)}
+    if _is_global(call):
+        (x,), wide = call.inputs, compute_type(call.dtype)
+        mean = graph.node("ReduceMean", graph.cast(x, x.dtype, wide), graph.sizes([-2, -1]))
+        return graph.cast(mean, wide, x.dtype)
+    settings = _pooling(call) | {"count_include_pad": int(call.setting("count_padding"))}
     return _batched(graph, call, 2, lambda x: graph.node("AveragePool", x, **settings))
 
 
 def _pad(graph: Graph, call: Call) -> Converted:
     (x,), widths = call.inputs, call.primitive.widths
     pads = graph.sizes([before for before, _ in widths] + [after for _, after in widths])
-    return widened(
-        graph, "Pad", x.dtype, [x], pads, graph.constant(call.numbers[0], roomy(x.dtype))
-    )
+    return widened(graph, "Pad", x.dtype, [x], pads, graph.real(call.numbers[0], roomy(x.dtype)))
 
 
 CONVERTERS: dict[str, Converter] = {

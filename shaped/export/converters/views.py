@@ -4,7 +4,7 @@ from shaped.export.call import Call, Converted, Converter
 from shaped.export.graph import Graph
 from shaped.export.recording import Step
 from shaped.export.varying import fixed
-from shaped.shapes import axes, matching
+from shaped.shapes import matching
 
 
 def _unchanged(graph: Graph, call: Call) -> Converted:
@@ -26,18 +26,19 @@ def _reorder(graph: Graph, call: Call, order: list[int]) -> Converted:
 
 
 def _permute(graph: Graph, call: Call) -> Converted:
-    return _reorder(graph, call, [call.axis(i) for i in range(len(call.shape))])
+    return _reorder(graph, call, list(call.axes()))
 
 
 def _transpose(graph: Graph, call: Call) -> Converted:
-    i, j = call.axis(0), call.axis(1)
+    i, j = call.axis("a"), call.axis("b")
     return _reorder(graph, call, [{i: j, j: i}.get(axis, axis) for axis in range(len(call.shape))])
 
 
 def _broadcast_to(graph: Graph, call: Call) -> Converted:
     def spread(step: Step) -> tuple[int, ...]:
-        places, _ = matching.embed(step.name, step.specs[0].shape, step.args)
-        return step.specs[0].layout.spread(places, len(step.args)).sizes
+        target = step.settings["target"]
+        places, _ = matching.embed(step.name, step.specs[0].shape, target)
+        return step.specs[0].layout.spread(places, len(target)).sizes
 
     (x,), sizes = call.inputs, call.each(spread)
     return graph.expand(graph.reshape(x, x.shape, sizes), sizes, call.shape)
@@ -48,7 +49,7 @@ def _concat(graph: Graph, call: Call) -> Converted:
 
 
 def _stack(graph: Graph, call: Call) -> Converted:
-    axis = fixed(call.each(lambda step: axes.find_gap("stack", step.specs[0].shape, step.args[1])))
+    axis = fixed(call.setting("axis")) % len(call.shape)
     slabs = [graph.node("Unsqueeze", x, graph.sizes([axis])) for x in call.inputs]
     return graph.node("Concat", *slabs, axis=axis)
 

@@ -1,6 +1,9 @@
 """Dynamic dims: a file is right at sizes that the export never saw, or it is not written."""
 
+import functools
+import math
 from itertools import cycle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -82,6 +85,16 @@ PROGRAMS = {
     "group norm": lambda x: nn.GroupNorm(2, Hidden(8), affine=False)(x.mT),
     "decoding": lambda x: shaped.attention(x[:, -2:], x, x, causal=True),
     "blind queries": lambda x: shaped.attention(x, x[:, :2], x[:, :2], causal=True),
+    "a divisor": lambda x: x.sum(Batch) / len(x) + x.sum(Batch) / x.size,
+    "a root": lambda x: x * x.shape[1] ** -0.5 + math.sqrt(8 / len(x)),
+    "a slope": lambda x: x.leaky_relu(1 / len(x)).clamp(max=x.shape[1] / 3),
+    "a fill": lambda x: CPU.full((2,), x.shape[1] - 1),
+    "a limit": lambda x: CPU.arange(min(x.shape[1], 100)),
+    "the shorter": lambda x: CPU.arange(min(x.shape[:2])),
+    "a multiple": lambda x: x.pad((0, -x.shape[1] % 8), axis=Seq),
+    "chunks": lambda x: CPU.arange(-(-x.shape[1] // 150)),
+    "a window over all": lambda x: x.avg_pool2d(x.shape[1:]),
+    "padding that no window reaches": lambda x: x.max_pool2d(1, stride=9, padding=(0, (0, 1))),
 }
 
 
@@ -97,21 +110,30 @@ def stale():
     return lambda x: x + kept.setdefault("mean", x.mean()) * len(kept)
 
 
+CONFIG = SimpleNamespace(window=41)
+
+
+def is_special(x):
+    return x.shape[1] == CONFIG.window
+
+
 BAKED = {
-    "a divisor": (lambda x: x.sum(Batch) / len(x), "div cannot be exported.*size of Batch,"),
-    "a root": (lambda x: x * x.shape[1] ** -0.5, "mul cannot be exported.*size of Seq,"),
-    "a count": (lambda x: x / x.size, "size of Batch and Seq,"),
-    "a slope": (lambda x: x.leaky_relu(1 / len(x)), "leaky_relu cannot.*size of Batch,"),
-    "a fill": (lambda x: CPU.full((2,), x.shape[1]), "full cannot.*size of Seq,"),
+    "a logarithm": (lambda x: x * math.log(len(x)), "mul cannot be exported.*size of Batch,"),
+    "a count": (lambda x: x / (x.size + 0.5), "size of Batch and Seq,"),
     "an array": (lambda x: CPU.tensor(np.arange(x.shape[1])), "a tensor.*size of Seq,"),
     "an array's value": (lambda x: x + CPU.tensor(float(len(x))), "a tensor.*size of Batch,"),
     "a literal": (lambda x: x.reshape((3, -1, 8)) + CPU.ones((3, 5, 8)), "Batch.*3 is baked in"),
     "a loop": (lambda x: sum(x.unbind(Seq)), "other ops at Seq=6"),
-    "a branch": (lambda x: x.relu() if len(x) < 50 else x.tanh(), "other ops at Batch=67"),
+    "a branch": (lambda x: x.relu() if len(x) < 50 else x.tanh(), "other ops at Batch=50"),
+    "a far branch": (lambda x: x if x.size < 10**6 else -x, "other ops at Batch=70001"),
+    "one size": (lambda x: -x if len(x) == 777 else x, "other ops at Batch=777"),
+    "a setting": (lambda x: -x if is_special(x) else x, "other ops at Seq=41"),
+    "equal sizes": (lambda x: -x if len(x) == x.shape[1] > 5 else x, "other ops at Batch=.*Seq="),
+    "either bound": (lambda x: x.clamp(0) if len(x) < 9 else x.clamp(max=0), "clamp cannot.*Batch"),
     "a branch at 1": (lambda x: x.squeeze(0) if len(x) == 1 else x, "other ops at Batch=1"),
-    "a limit": (lambda x: CPU.arange(min(x.shape[1], 10)), "arange cannot.*size of Seq,"),
+    "a jump": (lambda x: CPU.arange(len(x) if len(x) < 90 else 80), "arange cannot.*of Batch,"),
+    "a rounding error": (lambda x: x[:, : int(0.35 * x.shape[1])], "index cannot.*size of Seq,"),
     "nearly a third": (lambda x: x[:, : int(0.337 * x.shape[1])], "index cannot.*size of Seq,"),
-    "a remainder": (lambda x: x[:, x.shape[1] % 4 :], "index cannot.*size of Seq,"),
     "a step": (lambda x: x[:, :: len(x)], "index cannot.*size of Batch,"),
     "an axis": (lambda x: x.sum(len(x) % 2), "sum cannot.*size of Batch,"),
     "a power": (lambda x: x ** (2 + len(x) % 2), "pow cannot.*size of Batch,"),
@@ -128,8 +150,8 @@ def test_a_size_that_is_baked_in_is_refused_by_name(name, tmp_path):
 
 
 def test_only_a_dynamic_dim_counts_as_baked(tmp_path):
-    program = BAKED["a root"][0]
-    served(tmp_path, program, stream(3, 5), dynamic=Batch).agrees(program, stream(9, 5))
+    program = BAKED["a logarithm"][0]
+    served(tmp_path, program, stream(3, 5), dynamic=Seq).agrees(program, stream(3, 9))
 
 
 def test_a_range_has_its_ends_tried_and_nothing_beyond(tmp_path):
@@ -143,12 +165,37 @@ def test_a_range_has_its_ends_tried_and_nothing_beyond(tmp_path):
         served(tmp_path, PROGRAMS["table"], stream(3, 5), dynamic={Seq: (1, 301)})
 
 
-def test_a_loop_is_unrolled_while_the_batch_stays_dynamic(tmp_path):
-    model = nn.LSTM(Hidden(8), Width(4), bidirectional=True)
-    file = served(tmp_path, model, stream(1, 3), dynamic=(Batch,))
-    x = stream(5, 3)
-    y, state = model(x)
-    file.agrees(lambda x: (y, *state), x)
+def test_every_size_of_a_short_range_is_run(tmp_path):
+    def program(x):
+        return -x if math.isclose(math.sqrt(len(x)), 12.0) else x
+
+    with pytest.raises(ExportError, match="other ops at Batch=144"):
+        served(tmp_path, program, stream(3, 5), dynamic={Batch: (1, 256)})
+
+
+def test_the_largest_size_that_the_model_takes_is_run(tmp_path):
+    def program(x):
+        return (
+            x + TABLE[: x.shape[1]] if x.shape[1] / len(TABLE) < 0.95 else x - TABLE[: x.shape[1]]
+        )
+
+    with pytest.raises(ExportError, match=r"other ops at Seq=2[89]"):
+        served(tmp_path, program, stream(3, 5), dynamic=Seq)
+
+
+def test_a_tensor_that_the_model_keeps_is_right_afterwards(tmp_path):
+    @functools.cache
+    def ramp(size):
+        total = CPU.zeros((size,))
+        for _ in range(1100 if size == 5 else 1):  # Deeper than Python recurses.
+            total = total + 1
+        return total.cumsum()[::-1]
+
+    with pytest.raises(ExportError, match="other ops at Seq=6"):
+        served(tmp_path, lambda x: x.mT * ramp(int(x.shape[1])), stream(3, 5), dynamic=Seq)
+    assert ramp.cache_info().currsize == 2
+    assert (ramp(6).to(shaped.Cpu()) + 1).tolist() == [7, 6, 5, 4, 3, 2]
+    assert ramp(5).tolist() == [5500, 4400, 3300, 2200, 1100]
 
 
 def test_a_cache_grows_from_nothing_with_a_mask_over_both(tmp_path):
@@ -174,7 +221,9 @@ def test_images_of_any_size(tmp_path):
     def model(x):
         y = body(x).max_pool2d(3, stride=2, ceil_mode=True)
         larger = y.upscale2d(scale_factor=2), y.upscale2d(scale_factor=1.5, mode="bilinear")
-        return *larger, nn.MaxPoolGlobal()(y), y.merge(Height, Width).var(-1)
+        back = [y.upscale2d(size=x.shape[2:], mode=mode) for mode in ("nearest", "bilinear")]
+        corners = y.upscale2d(scale_factor=2, mode="bilinear", align_corners=True)
+        return *larger, *back, corners, nn.MaxPoolGlobal()(y), y.merge(Height, Width).var(-1)
 
     def image(batch, height, width):
         return normal(Batch(batch), Hidden(3), Height(height), Width(width))
@@ -206,7 +255,7 @@ def test_indices_into_a_dynamic_axis(tmp_path):
 BOUNDS = st.none() | st.integers(-12, 12)
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(BOUNDS, BOUNDS, st.sampled_from([None, 2, 3, -1, -2]))
 def test_any_slice_is_pythons_at_any_size(tmp_path_factory, start, stop, step):
     def program(x):

@@ -5,6 +5,7 @@ SHAPED_TEST_GPU=1, the same tests build real engines and run them.
 """
 
 import functools
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -57,12 +58,19 @@ class StandIn:
     def get_tensor_dtype(self, name):
         return trt.float32 if self.tensors[name].type == "tensor(float)" else trt.int64
 
+    def get_tensor_location(self, name):
+        return trt.TensorLocation.DEVICE
+
+    def infer_shapes(self):
+        if len({shape[0] for shape in self.shapes.values()}) > 1:
+            raise RuntimeError("Shape inference failed")
+        return []
+
     def _shape(self, name, batch):
         return trt.Dims([batch if size == "Batch" else size for size in self.tensors[name].shape])
 
     def get_tensor_shape(self, name):
-        batches = {shape[0] for shape in self.shapes.values()}
-        return self._shape(name, batches.pop() if len(batches) == 1 else -1)
+        return self._shape(name, self.shapes["x"][0] if self.shapes else -1)
 
     def get_tensor_profile_shape(self, name, profile):
         return [self._shape(name, batch) for batch in (RANGE[0], 2, RANGE[1])]
@@ -114,9 +122,11 @@ def loaded(gpu, tmp_path, monkeypatch):  # noqa: F811
         runtime = SimpleNamespace(
             deserialize_cuda_engine=lambda plan: StandIn(plan) if plan else None
         )
-        package = SimpleNamespace(Runtime=lambda logger: runtime, TensorIOMode=trt.TensorIOMode)
+        package = SimpleNamespace(**vars(trt) | {"Runtime": lambda logger: runtime})
         monkeypatch.setattr(loader, "tensorrt_package", lambda: package)
-    return model, export.Engine(path, gpu)
+    engine = export.Engine(path, gpu)
+    yield model, engine
+    engine._release()  # While the harness is still there to wait for.
 
 
 def test_it_runs_at_each_size_and_keeps_earlier_results(loaded):
@@ -149,6 +159,29 @@ def test_wrong_inputs_never_reach_tensorrt(loaded):
     with pytest.raises(shaped.JitError, match="Engine"):
         shaped.jit(lambda x, weights: engine(x, weights))(x, weights)
     assert engine(x, weights)[0].shape == (2, 3)
+
+
+@pytest.mark.skipif(harness.ON_GPU, reason="it watches the stand-in")
+def test_it_is_freed_only_after_its_work(loaded, tmp_path, monkeypatch):
+    events, gpu_ = [], loaded[1].device.backend.gpu
+    monkeypatch.setattr(gpu_, "wait", lambda: events.append("waited"))
+    engine = export.Engine(tmp_path / "model.engine", loaded[1].device)
+    weakref.finalize(engine._context, events.append, "freed")
+    del engine
+    assert events == ["waited", "freed"]
+
+
+@pytest.mark.skipif(harness.ON_GPU, reason="it changes the stand-in")
+@pytest.mark.parametrize(
+    ("method", "answer", "wording"),
+    [("dtype", trt.DataType.FP8, "x is FP8"), ("location", trt.TensorLocation.HOST, "on the host")],
+)
+def test_a_plan_with_tensors_that_cuda_lacks(
+    method, answer, wording, loaded, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(StandIn, f"get_tensor_{method}", lambda self, name: answer)
+    with pytest.raises(CheckpointError, match=wording):
+        export.Engine(tmp_path / "model.engine", loaded[1].device)
 
 
 def test_a_wrong_file_or_device(loaded, tmp_path):

@@ -52,7 +52,7 @@ def declared(values):
 
 @pytest.fixture(autouse=True)
 def _own_converters(monkeypatch):
-    monkeypatch.setattr(converters, "_registered", {})
+    monkeypatch.setattr(converters.custom, "_registered", {})
 
 
 def test_names_come_from_the_model(tmp_path):
@@ -116,6 +116,8 @@ def test_weights_over_the_limit_go_beside_the_model(tmp_path, monkeypatch):
     served(tmp_path, model, arguments(2))
     assert (tmp_path / "model.onnx.data").stat().st_size == 32 * 32 * 4
     assert (tmp_path / "model.onnx").stat().st_size < 32 * 32 * 4
+    with pytest.raises(ExportError, match="one ONNX file cannot hold"):
+        served(tmp_path, model, arguments(2), external_data=False)
     moved = tmp_path.rename(tmp_path.with_name("moved"))
     Served(moved / "model.onnx").agrees(model, *arguments(2))
 
@@ -140,40 +142,48 @@ def test_a_users_formula_is_not_taken_for_ours_by_its_name(tmp_path):
 
     x = CPU.tensor([-2.0, -0.5, 3.0])
     assert served(tmp_path, relu, x)(x)[0].tolist() == [-1, -0.5, 3]
+    anew = lambda x: shaped.pointwise(relu.__wrapped__)(x)  # noqa: E731
+    assert served(tmp_path, anew, x.named(Batch), dynamic=Batch)(x)[0].tolist() == [-1, -0.5, 3]
 
 
-def test_registered_converters_come_first_and_may_decline(tmp_path):
-    cube = shaped.pointwise(lambda x: x * x * x)
+def test_a_registered_converter_comes_first_and_may_decline(tmp_path):
+    power = shaped.pointwise(lambda x, n: scalar.exp(n * scalar.log(x)))
 
-    @export.register(cube)
-    def convert(graph, call):
-        return graph.node("Pow", call.inputs[0], graph.constant(3, call.dtype))
-
-    @export.register("leaky_relu")
-    def flat(graph, call):
-        return graph.node("Relu", *call.inputs) if call.numbers == (0,) else None
+    @export.register(power)
+    def convert(build, x, n):
+        assert build.dtype is shaped.f32
+        return None if n == 1 else build.node("Pow", x, n)
 
     def model(x):
-        return cube(x).leaky_relu(0.5).leaky_relu(0)
+        return power(power(power(power(x, 3), x), 1 / len(x)), 1)
 
-    file = served(tmp_path, model, normal(5))
-    assert file.ops == ["Pow", "LeakyRelu", "Relu"]
-    file.agrees(model, normal(5))
+    file = served(tmp_path, model, normal(Batch(2)).sigmoid(), dynamic=Batch)
+    assert (file.ops.count("Pow"), file.ops.count("Log")) == (3, 1)
+    file.agrees(model, normal(Batch(5)).sigmoid())
+
+
+def test_a_converter_may_use_a_runtimes_own_node(tmp_path):
+    gated = shaped.pointwise(lambda x, a: x / (1 + scalar.exp(-a * x)))
+    export.register(gated)(lambda build, x, a: build.node("com.microsoft::QuickGelu", x, alpha=a))
+    file = served(tmp_path, lambda x: gated(x, 3).relu(), normal(5))
+    assert file.ops == ["QuickGelu", "Relu"]
+    file.agrees(lambda x: gated(x, 3).relu(), normal(5))
 
 
 @pytest.mark.parametrize(
-    ("converter", "wording"),
+    ("converter", "error", "wording"),
     [
-        (lambda graph, call: graph.node("Nonesuch", *call.inputs), "checker.*Nonesuch"),
-        (lambda graph, call: [*call.inputs] * 2, "relu cannot.*2 results, not 1"),
-        (lambda graph, call: graph.constant(call.shape[0], call.dtype), "relu cannot.*Batch"),
-        (lambda graph, call: graph.node("Elu", *call.inputs, alpha=call.shape[0]), "Batch"),
+        (lambda build, x, a: build.node("Nonesuch", x), ExportError, "checker.*Nonesuch"),
+        (lambda build, x, a: build.node("Cast", x, to=f16), ExportError, "checker.*type"),
+        (lambda build, x, a: "nowhere", ExportError, "checker.*nowhere"),
+        (lambda build, x, a: [x], TypeError, "converter of snake must return a name"),
+        (lambda build, x, a: build.node("Add", x, normal(2)), TypeError, "name or a number"),
     ],
 )
-def test_a_wrong_converter_is_an_error(converter, wording, tmp_path):
-    export.register("relu")(converter)
-    with pytest.raises(ExportError, match=wording):
-        served(tmp_path, shaped.relu, normal(Batch(2)), dynamic=(Batch,))
+def test_a_wrong_converter_is_an_error(converter, error, wording, tmp_path):
+    export.register(snake)(converter)
+    with pytest.raises(error, match=wording):
+        served(tmp_path, lambda x: snake(x, 2), normal(2))
     assert not list(tmp_path.iterdir())
 
 
@@ -210,7 +220,7 @@ def test_a_refusal_leaves_the_old_file(model, wording, tmp_path):
 
 def test_an_op_without_a_converter_is_named(tmp_path, monkeypatch):
     monkeypatch.delitem(converters.NATIVE, "cumsum")
-    with pytest.raises(ExportError, match="cumsum cannot be exported: it has no converter"):
+    with pytest.raises(ExportError, match="cumsum cannot be exported: ONNX has nothing"):
         served(tmp_path, shaped.cumsum, normal(4))
 
 
@@ -229,7 +239,7 @@ def test_wrong_arguments(tmp_path):
         served(tmp_path, shaped.relu, np.ones(3))
     with pytest.raises(TypeError, match="expected a module or a function, not Tensor"):
         served(tmp_path, normal(3), shaped.relu)
-    with pytest.raises(TypeError, match="takes a pointwise op or a name"):
+    with pytest.raises(TypeError, match=r"takes an op that shaped\.pointwise made"):
         export.register(shaped.relu)
 
 

@@ -152,6 +152,16 @@ def test_an_op_that_onnx_has_is_that_one_node(op, node, tmp_path):
     assert served(tmp_path, function, tuple(trial.tensors(CPU))).ops == [node]
 
 
+def test_integers_wrap_as_ours_do(tmp_path):
+    def model(x):
+        return x.sum(1), x.cumsum(), x.roll(-(2**63), 1)
+
+    x = CPU.tensor([[2**31 - 1, 2**30, 5]], i32)
+    total, sums, rolled = served(tmp_path, model, x)(x)
+    assert total.tolist() == [sums[0, -1]] == [2**30 + 4 - 2**31]
+    assert rolled.tolist() == np.roll(x.numpy(), -(2**63) % 3, 1).tolist()
+
+
 def test_bf16_passes_the_checker(tmp_path):
     for case in CASES:
         if issubclass(bf16, case.takes) and case.op in NATIVE:

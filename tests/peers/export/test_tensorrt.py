@@ -102,6 +102,19 @@ def test_a_transformer_in_f16_with_two_dynamic_dims(tmp_path):
     built(tmp_path, model, example, dynamic={Batch: (1, 8), Seq: (1, 32)})
 
 
+@pytest.mark.parametrize("tf32", [False, True])
+def test_tf32_only_if_it_is_asked_for(tf32, tmp_path, monkeypatch):
+    seen, build = [], trt.Builder.build_serialized_network
+
+    def watched(builder, network, config):
+        seen.append(config.get_flag(trt.BuilderFlag.TF32))
+        return build(builder, network, config)
+
+    monkeypatch.setattr(trt.Builder, "build_serialized_network", watched)
+    built(tmp_path, nn.Linear(4, 4), normal(2, 4), **{"tf32": True} if tf32 else {})
+    assert seen == [tf32]
+
+
 @pytest.mark.parametrize(
     ("model", "settings", "wording"),
     [

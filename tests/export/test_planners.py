@@ -1,0 +1,38 @@
+"""Converters know an op by its planner's name, and its settings by the planner's parameters.
+
+This fails as soon as either is renamed, or a new op has no converter. It needs no ONNX.
+"""
+
+from shaped import Cpu, bool_, f32, i64, nn, testing
+from shaped.export.converters import NATIVE
+from shaped.export.probing import Survey
+from shaped.export.translating import translate
+from shaped.tensor.ops import conversion
+from shaped.testing.trial import Trial, several
+
+CPU = Cpu(native=False)
+
+
+def calls():
+    for case in testing.cases():
+        for sample in () if case.random else case.samples:
+            if sample.error is None:
+                dtype = next(
+                    x for x in (*sample.dtypes, f32, i64, bool_) if issubclass(x, case.takes)
+                )
+                trial, op = Trial(case, sample, dtype), case.function or case.public()
+                yield (
+                    lambda *xs, t=trial, op=op: [*several(t.call(op, CPU, xs)), *xs],
+                    tuple(trial.tensors(CPU)),
+                )
+    for layer in nn.GRU(2, 2), nn.LSTM(2, 2), nn.BatchNorm1d(2), conversion.dense:
+        yield layer, CPU.ones((2, 2, 2))
+
+
+def test_every_op_converts_and_every_converter_has_its_op():
+    seen = set()
+    for function, example in calls():
+        survey = Survey("onnx", function, example, ())
+        assert translate(survey, None).outputs
+        seen |= {step.name for step in survey.traces[0].steps}
+    assert NATIVE.keys() - seen <= {"lstm", "scatter_add"}
