@@ -10,15 +10,13 @@ def _recurrence(op: str, gates: tuple[int, ...], **attributes: int) -> Converter
     """`gates` has, for each of ONNX's gates, its place among ours, which are PyTorch's."""
 
     def convert(graph: Graph, call: Call) -> Converted:
-        if call.formula is not None:  # One cell's formula has the same name.
-            return None
         count, hidden = len(call.dtypes) - 1, fixed(call.shape[-1])
         x, states, weights = call.inputs[0], call.inputs[1 : 1 + count], call.inputs[1 + count :]
         running = weights[-1] if len(weights) % 2 else None
         first = graph.sizes([0])
 
         def reordered(weight: Wire) -> str:
-            ends = [(gate * hidden, (gate + 1) * hidden) for gate in gates]
+            ends = [(gate * hidden, (gate + 1) * hidden, 0) for gate in gates]
             parts = (graph.node("Slice", weight, *(graph.sizes([n]) for n in x)) for x in ends)
             return graph.node("Unsqueeze", graph.node("Concat", *parts, axis=0), first)
 
