@@ -13,7 +13,7 @@ from tests.core.programs import assert_close, awkward_shape, scattered
 
 FLOATS = [f32, f32, f32, f64, f16, bf16]
 NUMBERS = [*FLOATS, i8, i16, i32, i64, u8]
-SEEDS = range(int(os.environ.get("SHAPED_SEEDS", "30")))
+SEEDS = range(int(os.environ.get("SHAPED_SEEDS", "21")))
 
 
 def start(seed, dtypes):

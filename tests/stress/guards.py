@@ -7,17 +7,28 @@ guards around each part of a scratch area or a jit arena, and makes the inputs r
 """
 
 import ctypes
+import math
 import mmap
 
 import numpy as np
 
 from shaped import Device
 from shaped.backends import Backend, Block, Buffer, Map, Program, Scatter, view
-from shaped.backends.llvm import LlvmBackend, attention, convolution_kernels, matmul, winograd
+from shaped.backends.llvm import (
+    LlvmBackend,
+    attention,
+    convolution_kernels,
+    matmul,
+    rooms,
+    winograd,
+)
+from shaped.backends.llvm.frames import KernelFunction
 from shaped.composites.attention import AttentionGradient
-from shaped.ir.primitives import Ref, Step
+from shaped.ir.primitives import Ref, Step, aligned
+from shaped.tensor.value import new
 
 POISON = 0xFF
+_NO_RESERVE = 0x4000
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
@@ -135,6 +146,38 @@ class GuardedBackend(LlvmBackend):
         return run
 
 
+def guard_rooms():
+    """Put an unreadable page after each part of a room. Call it before any kernel is built."""
+    stripe, page = rooms.ROOM_BYTES, mmap.PAGESIZE
+
+    def reserve(nbytes):
+        memory = Fenced(4 * stripe, "end")
+        for part in memory.inside.reshape(-1, stripe):
+            protect(part[-page:], 0)
+        return memory.block
+
+    def claim(f, nbytes):
+        f.parts_claimed = getattr(f, "parts_claimed", 0) + 1
+        return f.arguments[-1] + (f.parts_claimed * stripe - page - aligned(nbytes))
+
+    rooms.reserve, rooms.callers.block, KernelFunction.claim = reserve, reserve(0), claim
+
+
 class Guarded(Device["Guarded"]):
     def __init__(self, threads=1, side="end", apart=True):
         super().__init__(GuardedBackend(threads, side, apart))
+
+    def far_apart(self, array, axis):
+        """A tensor whose stride along `axis` is over 2**32. Few of its pages are ever touched."""
+        x = self.tensor(array)
+        if not array.size or not array.ndim or array.shape[axis % array.ndim] > 300:
+            return x
+        strides, axis = list(x._spec.layout.strides), axis % array.ndim
+        strides[axis] = 2**32 + math.prod(array.shape[axis + 1 :])
+        nbytes = (array.shape[axis] * strides[axis] + array.size) * array.itemsize
+        memory = np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
+        memory.base.obj.madvise(mmap.MADV_NOHUGEPAGE)
+        spec, address = x._spec.viewed(x.shape, tuple(strides)), memory.ctypes.data
+        buffer = Buffer(Block(memory, address), address)
+        view(buffer, spec.layout)[...] = array
+        return new(buffer, spec)

@@ -19,7 +19,7 @@ from shaped import Cpu, Floating, bf16, f16, f32, f64
 from shaped.backends.llvm import convolution, frames, long_folds, map_plan, winograd
 from shaped.composites import assembly
 from tests.stress.families import FAMILIES, SMOOTH
-from tests.stress.guards import Guarded
+from tests.stress.guards import Guarded, guard_rooms
 from tests.stress.operands import Draw
 
 TOLERANCE = {f16: 1e-2, bf16: 6e-2, f32: 1e-4, f64: 1e-10}
@@ -65,12 +65,15 @@ class Trial:
                 results += [grads[x] for x in leaves if is_float(x) and x in grads]
         return [x.detach() for x in results]
 
-    def run(self, device, jit=False):
+    def run(self, device, jit=False, far_axis=None):
         """The results, or the wrong index that was met. A replay has data of its own."""
         function = shaped.jit(self.compute) if jit else self.compute
         for arrays in (self.draw.stand_ins, self.draw.arrays)[not jit :]:
             shaped.seed(0)
-            given = [device.tensor(array) for array in arrays]
+            given = [
+                device.tensor(x) if far_axis is None else device.far_apart(x, far_axis)
+                for x in arrays
+            ]
             try:
                 results = function(*(given if self.views_inside else self.draw.viewed(given)))
             except IndexError as error:
@@ -106,12 +109,14 @@ def check(seed, families=tuple(FAMILIES)):
                 stack.enter_context(mock.patch.object(module, name, value))
         one, other = rng.sample(["start", "end"], 2)
         for side, apart, jit in (one, True, False), (other, True, True), (one, False, True):
-            found = trial.run(Guarded(rng.choice([1, 2, 3, 7]), side, apart), jit)
+            far_axis = None if apart or rng.random() < 0.5 else rng.randrange(60)
+            found = trial.run(Guarded(rng.choice([1, 2, 3, 7]), side, apart), jit, far_axis)
             assert_same(found, expected, trial.draw.dtype)
 
 
 def main(first, stop, *families):
     faulthandler.enable()
+    guard_rooms()
     failed = []
     for seed in range(int(first), int(stop)):
         print(seed, flush=True)

@@ -1,0 +1,98 @@
+"""Absurd sizes and formulas are done or refused at once. Where one is not, its test hangs."""
+
+import os
+
+import numpy as np
+import pytest
+
+import shaped
+from shaped import Cpu, KernelError, OutOfMemory, ShapeError, attention, f64, scalar
+from shaped.backends.llvm import compiler
+
+MOST = 2**31 - 1
+FULL = os.environ.get("SHAPED_TEST_DEPTH") == "full"
+
+
+def ones(*shape):
+    return Cpu().ones(()).broadcast_to(shape)
+
+
+@pytest.mark.parametrize(
+    ("work", "error"),
+    [
+        (lambda: ones(1, 1, 4, 4).conv2d(ones(1, 1, 3, 3), padding=MOST), ShapeError),
+        (lambda: ones(1, 1, 4, 4).conv2d(ones(1, 1, 3, 3), padding=2**28), OutOfMemory),
+        (lambda: ones(2**50, 1, 4, 4).conv2d(ones(2, 1, 3, 3)), OutOfMemory),
+        (lambda: ones(4, 4).upscale2d(scale_factor=10**8), OutOfMemory),
+        (lambda: attention(ones(1, 4), ones(2**56, 4), ones(2**56, 4)), OutOfMemory),
+    ],
+)
+def test_too_much_is_refused(work, error):
+    with pytest.raises(error):
+        work()
+
+
+def test_an_empty_result_takes_no_time():
+    many = 2**50
+    assert ones(many, 0).softmax(1).cumsum(1).shape == (many, 0)
+    assert attention(ones(many, 4), ones(4, 4), ones(4, 0)).shape == (many, 0)
+    assert ones(0, 1, 2**25, 2**25).conv2d(ones(1, 1, 1, 1)).shape == (0, 1, 2**25, 2**25)
+
+
+def test_an_empty_batch_of_products(dev):
+    assert (dev.ones((0, 3, 16)) @ dev.ones((0, 16, 49))).shape == (0, 3, 49)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_padding_is_not_stored(groups):
+    x = Cpu().normal((1, groups, 4, 4))
+    y = x.conv2d(ones(groups, 1, 3, 3), padding=MOST, dilation=MOST, groups=groups)
+    np.testing.assert_equal(y.numpy(), x.numpy())
+
+
+def test_a_deep_formula_of_plain_numbers():
+    @shaped.pointwise
+    def halved(x):
+        factor = scalar.where(x > 0, 1, 2)
+        for _ in range(1100):
+            factor = factor * 0.5 + factor * 0.5
+        assert len(repr(factor)) < 2000
+        return x * factor
+
+    assert halved(Cpu(native=False).tensor([-3.0, 3.0])).tolist() == [-6, 3]
+
+
+def wide(count):
+    """A formula that needs `count` values at once."""
+
+    def formula(x):
+        terms = [x + i for i in range(count)]
+        total = sum(terms)
+        return sum(term * total for term in terms)
+
+    return shaped.pointwise(formula)
+
+
+def test_a_wide_formula_takes_narrow_vectors():
+    count = 1100 if FULL else 80
+    x = np.linspace(0, 1, 37)
+    expected = (count * x + count * (count - 1) / 2) ** 2
+    np.testing.assert_allclose(wide(count)(Cpu().tensor(x, f64)).numpy(), expected, 1e-12)
+
+
+def test_a_formula_too_large_for_one_kernel_is_refused():
+    with pytest.raises(KernelError, match="too large for one kernel"):
+        wide(4200)(ones(3))
+    with pytest.raises(KernelError, match="on 400 tensors"):
+        shaped.pointwise(lambda *terms: sum(terms))(*[ones(3)] * 400)
+
+
+def test_new_shapes_need_no_new_code(monkeypatch):
+    def work(sizes):
+        for rows in sizes:
+            x = Cpu().ones((rows, 24))
+            assert ((x @ x.mT).softmax(0).sum()).item() == pytest.approx(rows, 1e-4)
+
+    work(range(65, 200))
+    monkeypatch.setattr(compiler, "load", lambda *args, **kwargs: pytest.fail("new code"))
+    work(range(200, 256))
