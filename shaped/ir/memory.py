@@ -134,7 +134,8 @@ class Pool:
             except IndexError:
                 block = None
             # Outside the handler, or an OutOfMemory would keep every caller's tensors alive.
-            block = block or self._grow(size)
+            if block is None:
+                block = self._grow(size)
             buffer = new(Buffer)
             buffer.__del__ = MethodType(put_back, block)
             buffer._shelf = shelf

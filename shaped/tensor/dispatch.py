@@ -9,11 +9,12 @@ from shaped.ir.backend import Kernel
 from shaped.ir.interrupts import Change
 from shaped.ir.memory import Buffer
 from shaped.shapes.axes import check_limits
+from shaped.tensor import value
 from shaped.tensor.observing import active as observers
 from shaped.tensor.observing import observer
 from shaped.tensor.plan import Op, Plan, remember
 from shaped.tensor.recording import record
-from shaped.tensor.value import Value, new, not_a_tensor
+from shaped.tensor.value import Value, blank, new, not_a_tensor
 
 _plans: dict[tuple[Any, ...], Plan] = {}
 """By the op and its operands' specs. A device with a budget keeps its own."""
@@ -48,9 +49,13 @@ def apply(op: Op, operands: Sequence[Value], numbers: Sequence[float] = ()) -> V
     if observers:
         observer().ran(op, plan, key[1:], buffers, numbers)
         data = buffers[-1]
+    result = blank(value.result_type)
+    result._data, result._spec = data, plan.results[0]
     if any(histories) and plan.differentiable[0]:
-        return new(data, plan.results[0], record(plan, 0, buffers, key[1:], histories, numbers))
-    return new(data, plan.results[0])
+        result._history = record(plan, 0, buffers, key[1:], histories, numbers)
+    else:
+        result._history = None
+    return result
 
 
 def apply_all(

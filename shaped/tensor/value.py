@@ -24,19 +24,20 @@ class Value:
         return history if isinstance(history, Source) else None
 
 
-_result_type: type[Value] = Value
-_allocate: Callable[[type[Value]], Value] = object.__new__
+result_type: type[Value] = Value
+"""What ops return. They cannot import `Tensor`, since they are its methods."""
+blank: Callable[[type[Value]], Value] = object.__new__
 
 
 def results_are(kind: type[Any]) -> None:
-    """Make every op return `kind`. Ops cannot import `Tensor`, since they are its methods."""
-    global _result_type
-    _result_type = kind
+    """Make every op return `kind`."""
+    global result_type
+    result_type = kind
 
 
 def new(data: Buffer, spec: Spec, history: History = None) -> Value:
     """A tensor over `data`."""
-    value = _allocate(_result_type)
+    value = blank(result_type)
     value._data = data
     value._spec = spec
     value._history = history
