@@ -15,7 +15,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _MAX_CACHED = 16_384
-_HUGE = 64 << 30
 
 Specs: TypeAlias = tuple[Spec, ...]
 Needs: TypeAlias = tuple[bool, ...]
@@ -97,9 +96,6 @@ class Plan:
         if self.primitive is not None:
             backend = self.results[0].device.backend
             self.allocators = [backend.pool.allocator(x.layout.nbytes) for x in self.results]
-            for spec, allocate in zip(self.results, self.allocators, strict=True):
-                if spec.layout.nbytes > _HUGE:
-                    allocate()  # Refuse now, since the kernel could take very long to plan.
             self.kernel = backend.compile(self.primitive)
 
 

@@ -65,11 +65,6 @@ def test_any_allocation_of_a_step_may_fail(fuse, native, jitted, scaled):
         del result, views
 
 
-def test_a_result_that_cannot_be_held_is_refused_before_its_kernel_is_planned():
-    x = Cpu(native=False, memory_limit=1 << 20).ones(()).broadcast_to((2**40,))
-    assert isinstance(x.try_topk(2**39).error, OutOfMemory)
-
-
 def chain(x, length=LENGTH):
     for _ in range(length):
         x = x * (1 + 1 / LENGTH)
