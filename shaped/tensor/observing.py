@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from shaped.ir.interrupts import Undo as Undo
+from shaped.ir.interrupts import Undo
 from shaped.ir.memory import Buffer
 from shaped.tensor.plan import Op, Plan
 from shaped.tensor.scoped import Local, Scoped
@@ -132,8 +132,3 @@ def advanced(advance: Advance, undos: list[Undo]) -> Sequence[float]:
     Pass its numbers to ops as they are: anything computed from them would be frozen.
     """
     return observer().advanced(advance, advance(undos))
-
-
-def live(read: Callable[[], tuple[Sequence[float], Undo]]) -> tuple[Sequence[float], None]:
-    """`advanced`, for state that is only read."""
-    return advanced(lambda undos: read()[0], []), None
