@@ -12,6 +12,7 @@ class DType:
     """The base of every element type."""
 
     itemsize: ClassVar[int]
+    """The bytes of one element."""
     type: ClassVar[builtins.type[np.generic]]
     """NumPy's scalar type of the same layout. jaxtyping reads it under this name."""
 

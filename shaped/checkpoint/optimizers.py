@@ -81,8 +81,9 @@ class OptimizerPart:
             raise CheckpointError(f"it is damaged: {brief(str(error))}") from None
         if not names == saved.settings.keys() == mine.settings.keys():
             raise CheckpointError(f"it is damaged: its settings are not those of {mine.kind}")
-        if min((saved.steps, *saved.parameter_steps.values())) < 0:
-            raise CheckpointError("it is damaged: a count of steps is negative")
+        for count in saved.steps, *saved.parameter_steps.values():
+            if not 0 <= count < 2**53:  # An update computes with it as a float.
+                raise CheckpointError(f"it is damaged: it counts {count} steps")
 
     def targets(self, saved: OptimizerRecord) -> dict[str, Target]:
         """The tensors that the file must fill. The optimizer gets them in `commit`."""

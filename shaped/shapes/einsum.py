@@ -12,7 +12,7 @@ Label: TypeAlias = str | int
 """A letter, or for an axis that `...` stands for, its place among those: -1 is the last."""
 Labels: TypeAlias = tuple[Label, ...]
 
-_TERM = re.compile(r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?")
+_TERM = re.compile(r"[a-zA-Z\s]*(\.\.\.[a-zA-Z\s]*)?")
 
 
 class Equation(NamedTuple):
@@ -31,11 +31,12 @@ def parse(text: str, ranks: Sequence[int]) -> Equation:
         raise TypeError(
             f'einsum: an equation such as "ij,jk->ik" comes first, not {type(text).__name__}'
         )
-    left, arrow, right = "".join(text.split()).partition("->")
-    terms = left.split(",")
-    for term in (*terms, right):
+    left, arrow, right = text.partition("->")
+    for term in (*left.split(","), right):
         if not _TERM.fullmatch(term):
             raise ShapeError("einsum", f"{term!r} in {text!r} is not letters and at most one ...")
+    left, right = "".join(left.split()), "".join(right.split())
+    terms = left.split(",")
     if len(terms) != len(ranks):
         problem = f"{text!r} has {len(terms)} operands, and {len(ranks)} were given"
         raise ShapeError("einsum", problem)

@@ -5,6 +5,7 @@ Never write version1.safetensors again. It is `run()` after an overflow, a step 
 """
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -107,7 +108,9 @@ def edited(folder, change):
         (lambda r, o, t: r.update(random=[2**64]), "record.random[0] cannot be"),
         (lambda r, o, t: r.pop("extra"), "record.extra cannot be None"),
         (lambda r, o, t: r["batches"][0].update(taken=4), "4 of 3 batches"),
-        (lambda r, o, t: o.update(steps=-1), "negative"),
+        (lambda r, o, t: o.update(steps=-1), "it counts -1 steps"),
+        (lambda r, o, t: o["parameter_steps"].update(w=2**63 - 1), "it counts 92233"),
+        (lambda r, o, t: r.update(version=0), "record.version cannot be 0"),
         (lambda r, o, t: o.update(steps=1.5), "record.optimizers[0].steps cannot be 1.5"),
         (lambda r, o, t: o["settings"].update(lr=-1), "lr must lie in"),
         (lambda r, o, t: o["settings"].pop("eps"), "not those of AdamW"),
@@ -125,6 +128,29 @@ def test_a_damaged_checkpoint(tmp_path, change, message):
 def test_keys_from_a_later_release_are_ignored(tmp_path):
     path = edited(tmp_path, lambda r, o, t: (r.update(host="a"), o.update(note="b")))
     assert checkpoint.restore(path, *run()) == {"epoch": 7}
+
+
+def test_the_weights_of_a_later_version_still_load(tmp_path):
+    path = edited(tmp_path, lambda r, o, t: r.update(version=2, optimizers="other"))
+    assert "Upgrade shaped" in refusal(path, run(), tmp_path)
+    assert run(w=(0.0, 0.0))[0].load(path).w.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("victim", ["_rebind", "commit", "seed"])
+def test_ctrl_c_does_not_leave_half_a_run(tmp_path, victim):
+    def interrupt(frame, event, argument):
+        if frame.f_code.co_name == victim:
+            raise KeyboardInterrupt  # Which also ends the tracing.
+
+    whole, stopped, tracer = run(w=(0.0, 0.0)), run(w=(0.0, 0.0)), sys.gettrace()
+    with pytest.raises(KeyboardInterrupt):
+        sys.settrace(interrupt)
+        checkpoint.restore(FIXTURE, *stopped)
+    sys.settrace(tracer)
+    checkpoint.save(tmp_path / "stopped", *stopped)
+    checkpoint.restore(FIXTURE, *whole)
+    checkpoint.save(tmp_path / "whole", *whole)
+    assert (tmp_path / "stopped").read_bytes() == (tmp_path / "whole").read_bytes()
 
 
 def test_running_out_of_memory_changes_nothing():

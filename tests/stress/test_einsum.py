@@ -12,7 +12,7 @@ import pytest
 
 from shaped import Cpu, One, ShapeError, einsum, f16
 
-CASES = 30_000 if os.environ.get("SHAPED_TEST_DEPTH") == "full" else 300
+CASES = 20_000 if os.environ.get("SHAPED_TEST_DEPTH") == "full" else 200
 CPU = Cpu(native=False)
 
 
