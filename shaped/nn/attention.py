@@ -77,7 +77,8 @@ class MultiHeadAttention(Module, Generic[In, Keys, Values]):
     ) -> None:
         name = "MultiHeadAttention"
         self._features = [dims.as_size(name, dim if x is None else x) for x in (dim, kdim, vdim)]
-        if not dims.as_size(name, heads) or dim % heads:
+        dim, heads = cast("In", self._features[0]), dims.as_size(name, heads)
+        if not heads or dim % heads:
             raise ShapeError(name, f"{dims.describe_dim(dim)} does not split into {heads} heads")
         self.heads, self.dropout = heads, probability(name, dropout)
         self._is_packed = len(set(self._features)) == 1

@@ -48,11 +48,12 @@ class _Filters(Stateful, Generic[In, Out]):
         settings = map(hashable, (kernel, stride, padding, dilation))
         self.kernel, self.stride, self.padding, self.dilation = settings
         self.groups = sliding.whole_number(op, "groups", groups, least=1)
-        for channels in (dims.as_size(op, inputs), dims.as_size(op, outputs)):
+        takes, gives = dims.as_size(op, inputs), dims.as_size(op, outputs)
+        for channels in (takes, gives):
             if channels % self.groups:
                 problem = f"{dims.describe_dim(channels)} channels do not divide into"
                 raise ShapeError(op, f"{problem} {self.groups} groups")
-        whole, grouped = self._in_weight_order(inputs, outputs)
+        whole, grouped = self._in_weight_order(takes, gives)
         share = dims.resized(grouped, grouped // self.groups)
         shape = (whole, share, *(slide.kernel for slide in self._slides()))
         bound = 1 / math.sqrt(math.prod(shape[1:]) or 1)
@@ -60,7 +61,7 @@ class _Filters(Stateful, Generic[In, Out]):
         def draw(shape: Shape) -> Parameter:
             return Parameter(Cpu().uniform(shape, low=-bound, high=bound))
 
-        self.weight, self.bias = draw(shape), draw((outputs,)) if bias else None
+        self.weight, self.bias = draw(shape), draw((gives,)) if bias else None
 
     def _in_weight_order(self, inputs: int, outputs: int) -> tuple[int, int]:
         """The channels as the weight's first two axes have them. It is its own inverse."""

@@ -137,8 +137,9 @@ class GroupNorm(_Norm[tuple[In]], Layer[Channels[In], Channels[In]]):
         self, groups: int, channels: In, /, eps: float = 1e-5, *, affine: bool = True
     ) -> None:
         super().__init__((channels,), affine, bias=True)
-        if not dims.as_size("GroupNorm", groups) or channels % groups:
-            problem = f"{dims.describe_dim(channels)} channels do not split into {groups} groups"
+        groups = dims.as_size("GroupNorm", groups)
+        if not groups or self._dim % groups:
+            problem = f"{dims.describe_dim(self._dim)} channels do not split into {groups} groups"
             raise ShapeError("GroupNorm", problem)
         self.groups, self.eps = int(groups), self._checked(eps)
 

@@ -2,34 +2,45 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    TypeAlias,
+    TypedDict,
+    Unpack,
+    overload,
+)
+
+from typing_extensions import TypeVar
 
 from shaped import dims, dtypes
 from shaped.dims import Sum, describe
-from shaped.dtypes import Integer, i64
-from shaped.errors import ShapeError
+from shaped.dtypes import Integer
+from shaped.errors import OutOfRange, ShapeError
 from shaped.formulas import recurrent as formulas
 from shaped.nn.connections import Ports
 from shaped.nn.module import Module
 from shaped.nn.parameter import Parameter
-from shaped.nn.typevars import D, F, In, N, Out, Q
+from shaped.nn.typevars import D, F, In, N, Q
 from shaped.shapes import matching
 from shaped.tensor.cpu import Cpu
-from shaped.tensor.lifting import Pointwise
 from shaped.tensor.observing import observer
 from shaped.tensor.ops import noise
-from shaped.tensor.ops.arithmetic import add
-from shaped.tensor.ops.conversion import astype
 from shaped.tensor.ops.creation import arange, zeros
+from shaped.tensor.ops.gathering import take
 from shaped.tensor.ops.joining import concat, stack
-from shaped.tensor.ops.logic import lt, where
-from shaped.tensor.ops.products import linear
+from shaped.tensor.ops.logic import lt
+from shaped.tensor.ops.recurrence import Cell, Scalars, recur
 from shaped.tensor.ops.slicing import unbind
 from shaped.tensor.ops.views import broadcast_to, regrouped
 from shaped.tensor.tensor import Tensor
 from shaped.tensor.value import Value, spec_of
 
 Hidden = TypeVar("Hidden", bound=Literal[0] | int)
+Out = TypeVar("Out", bound=Literal[0] | int, default=Hidden)
 Inputs = TypeVar("Inputs", bound=Literal[0] | int)
 Units = TypeVar("Units", bound=Literal[0] | int)
 """A constructor's own variables, which its `self` hands to the class's."""
@@ -37,12 +48,20 @@ Units = TypeVar("Units", bound=Literal[0] | int)
 State: TypeAlias = Tensor[tuple[int, N, Hidden], F, D]
 """For each layer and direction in turn, the state of each example."""
 
+_ROLES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+
+
+class _Options(TypedDict, total=False):
+    """The keywords that leave a layer's type as it is."""
+
+    bias: bool
+    dropout: float
+
 
 class _Recurrent(Module, Generic[In, Hidden, Out]):
     """Runs a cell along the positions, for each layer and direction."""
 
-    _GATES: ClassVar[int]
-    _STATES: ClassVar[int]
+    _cell: ClassVar[Cell]
 
     def __init__(
         self,
@@ -56,40 +75,24 @@ class _Recurrent(Module, Generic[In, Hidden, Out]):
         bidirectional: bool = False,
     ) -> None:
         name = type(self).__name__
-        self._inputs, self._hidden = dims.as_size(name, inputs), dims.as_size(name, hidden)
+        self._inputs, self._hidden = inputs, hidden = [
+            dims.as_size(name, x) for x in (inputs, hidden)
+        ]
         if not dims.as_size(name, num_layers):
             raise ShapeError(name, "needs at least one layer")
         self.num_layers, self.bidirectional = int(num_layers), bool(bidirectional)
         self.dropout = noise.probability(name, dropout)
-        self._outputs = dims.sum_of(hidden, hidden) if bidirectional else hidden
-        gates, bound = int(self._GATES * hidden), 1 / math.sqrt(hidden or 1)
-        for layer in range(num_layers):
-            shapes = {
-                "weight_ih": (gates, self._outputs if layer else inputs),
-                "weight_hh": (gates, hidden),
-            }
-            biases = {"bias_ih": (gates,), "bias_hh": (gates,)} if bias else {}
+        outputs = dims.sum_of(hidden, hidden) if bidirectional else hidden
+        gates, bound = self._cell.gates * hidden, 1 / math.sqrt(hidden or 1)
+        for layer in range(self.num_layers):
+            shapes = (gates, outputs if layer else inputs), (gates, hidden), (gates,), (gates,)
             for suffix in self._suffixes(layer):
-                for role, shape in (*shapes.items(), *biases.items()):
-                    setattr(
-                        self, role + suffix, Parameter(Cpu().uniform(shape, low=-bound, high=bound))
-                    )
+                for role, shape in zip(_ROLES, shapes[: 4 if bias else 2], strict=False):
+                    drawn = Cpu().uniform(shape, low=-bound, high=bound)
+                    setattr(self, role + suffix, Parameter(drawn))
 
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
-
-    def _linear(self, x: Value, side: str, suffix: str) -> Value:
-        """Each gate's share from the input or from the state, as (..., gates, Hidden)."""
-        y = linear(
-            x, getattr(self, f"weight_{side}{suffix}"), getattr(self, f"bias_{side}{suffix}", None)
-        )
-        return regrouped(y, (*y._spec.shape[:-1], self._GATES, self._hidden))
-
-    def _cell(
-        self, from_input: Value, from_state: Value, state: Sequence[Value]
-    ) -> Sequence[Value]:
-        """The next state. Its first part is the output."""
-        raise NotImplementedError
 
     def _run(self, x: Value, initial: Sequence[Value] | None, lengths: Value | None) -> Any:
         name = type(self).__name__
@@ -104,9 +107,10 @@ class _Recurrent(Module, Generic[In, Hidden, Out]):
         batch, positions, _ = spec.shape
         shape = (self.num_layers * (1 + self.bidirectional), batch, self._hidden)
         if initial is None:
-            initial = [zeros(spec.device, shape, spec.dtype)] * self._STATES
+            initial = [zeros(spec.device, shape, spec.dtype)] * self._cell.parts
         for part in initial:
             matching.same(f"{name}: state", spec_of(name, part).shape, shape)
+            dtypes.common(f"{name}: state", part._spec.dtype, spec.dtype)
         starts = zip(*(unbind(regrouped(part, shape)) for part in initial), strict=True)
         running = None if lengths is None else _running(name, lengths, batch, positions)
 
@@ -125,34 +129,17 @@ class _Recurrent(Module, Generic[In, Hidden, Out]):
         self, x: Value, suffix: str, state: Sequence[Value], running: Value | None
     ) -> tuple[Value, Sequence[Value]]:
         """One layer in one direction: its outputs, and its last state. Export sees one op."""
-        roles = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
-        weights = [getattr(self, role + suffix) for role in roles if hasattr(self, role + suffix)]
+        weights = [getattr(self, role + suffix) for role in _ROLES if hasattr(self, role + suffix)]
+        reverse = suffix.endswith("reverse")
         output = x._spec.dense((*x._spec.shape[:2], self._hidden))
         y, *final = observer().looped(
-            "gru" if self._STATES == 1 else "lstm",
-            {"reverse": suffix.endswith("reverse")},
+            self._cell.name.lower(),
+            {"reverse": reverse},
             (x, *state, *weights, *([] if running is None else [running])),
             (output, *(part._spec.dense() for part in state)),
-            lambda: self._steps(x, suffix, state, running),
+            lambda: recur(self._cell, x, state, running, reverse, *weights),
         )
         return y, final
-
-    def _steps(
-        self, x: Value, suffix: str, state: Sequence[Value], running: Value | None
-    ) -> Sequence[Value]:
-        steps = unbind(self._linear(x, "ih", suffix), 1)
-        active = () if running is None else unbind(running, 1)
-        outputs = list(steps)
-        for t in range(len(steps))[:: -1 if suffix.endswith("reverse") else 1]:
-            new = self._cell(steps[t], self._linear(state[0], "hh", suffix), state)
-            state = (
-                [where(active[t], *pair) for pair in zip(new, state, strict=True)]
-                if active
-                else new
-            )
-            outputs[t] = state[0]
-        y = regrouped(stack(outputs, axis=1), (*x._spec.shape[:2], self._hidden))
-        return y if running is None else where(running, y, 0), *state
 
     def _ports(self) -> Ports:
         return Ports((self._inputs,), ())
@@ -163,48 +150,50 @@ def _running(name: str, lengths: Value, batch: int, positions: int) -> Value:
     spec = spec_of(name, lengths)
     dtypes.require(name, spec.dtype, Integer, "tensor of lengths")
     matching.same(f"{name}: lengths", spec.shape, (batch,))
-    ends = broadcast_to(
-        regrouped(astype(lengths, i64), (int(batch), 1)), (int(batch), int(positions))
-    )
+    try:  # Looking the lengths up has a kernel check them, with no wait for the device.
+        checked = take(arange(spec.device, positions + 1), 0, lengths)
+    except OutOfRange as error:
+        error.add_note(f"{name}: each of the lengths must lie between 0 and {int(positions)}.")
+        raise
+    ends = broadcast_to(regrouped(checked, (int(batch), 1)), (int(batch), int(positions)))
     return regrouped(lt(arange(spec.device, int(positions)), ends), (batch, positions, dims.ONE))
 
 
-_gru = Pointwise(formulas.gru)
-_lstm_cell = Pointwise(formulas.lstm_cell)
-_lstm_output = Pointwise(formulas.lstm_output)
+def _gru(from_input: Scalars, from_state: Scalars, state: Scalars) -> Scalars:
+    return [formulas.gru(*from_input, *from_state, *state)]
+
+
+def _lstm(from_input: Scalars, from_state: Scalars, state: Scalars) -> Scalars:
+    input, forget, candidate, output = (x + h for x, h in zip(from_input, from_state, strict=True))
+    cell = formulas.lstm_cell(input, forget, candidate, state[1])
+    return formulas.lstm_output(output, cell), cell
 
 
 class GRU(_Recurrent[In, Hidden, Out]):
     """Gated recurrent units. If `bidirectional`, an output is `Sum[Hidden, Hidden]` wide."""
 
-    _GATES, _STATES = 3, 1
+    _cell = Cell("GRU", gates=3, parts=1, advance=_gru)
 
-    @overload
-    def __init__(
-        self: "GRU[Inputs, Units, Units]",
-        inputs: Inputs,
-        hidden: Units,
-        /,
-        num_layers: int = 1,
-        *,
-        bias: bool = True,
-        dropout: float = 0.0,
-        bidirectional: Literal[False] = False,
-    ) -> None: ...
-    @overload
-    def __init__(
-        self: "GRU[Inputs, Units, Sum[Units, Units]]",
-        inputs: Inputs,
-        hidden: Units,
-        /,
-        num_layers: int = 1,
-        *,
-        bias: bool = True,
-        dropout: float = 0.0,
-        bidirectional: Literal[True],
-    ) -> None: ...
-    def __init__(self, *args: Any, **settings: Any) -> None:
-        super().__init__(*args, **settings)
+    if TYPE_CHECKING:
+
+        @overload  # type: ignore[no-overload-impl]
+        def __init__(
+            self: "GRU[Inputs, Units, Units]",
+            inputs: Inputs, hidden: Units, /, num_layers: int = 1, *,
+            bidirectional: Literal[False] = False, **options: Unpack[_Options],
+        ) -> None: ...  # fmt: skip
+        @overload
+        def __init__(
+            self: "GRU[Inputs, Units, Sum[Units, Units]]",
+            inputs: Inputs, hidden: Units, /, num_layers: int = 1, *,
+            bidirectional: Literal[True], **options: Unpack[_Options],
+        ) -> None: ...  # fmt: skip
+        @overload
+        def __init__(
+            self: "GRU[Inputs, Units, int]",
+            inputs: Inputs, hidden: Units, /, num_layers: int = 1, *,
+            bidirectional: bool, **options: Unpack[_Options],
+        ) -> None: ...  # fmt: skip
 
     def forward(
         self,
@@ -221,43 +210,32 @@ class GRU(_Recurrent[In, Hidden, Out]):
         y, h = self._run(x, None if state is None else [state], lengths)
         return y, h
 
-    def _cell(
-        self, from_input: Value, from_state: Value, state: Sequence[Value]
-    ) -> Sequence[Value]:
-        return [_gru(*unbind(from_input, 1), *unbind(from_state, 1), *state)]
-
 
 class LSTM(_Recurrent[In, Hidden, Out]):
     """Long short-term memory. If `bidirectional`, an output is `Sum[Hidden, Hidden]` wide."""
 
-    _GATES, _STATES = 4, 2
+    _cell = Cell("LSTM", gates=4, parts=2, advance=_lstm)
 
-    @overload
-    def __init__(
-        self: "LSTM[Inputs, Units, Units]",
-        inputs: Inputs,
-        hidden: Units,
-        /,
-        num_layers: int = 1,
-        *,
-        bias: bool = True,
-        dropout: float = 0.0,
-        bidirectional: Literal[False] = False,
-    ) -> None: ...
-    @overload
-    def __init__(
-        self: "LSTM[Inputs, Units, Sum[Units, Units]]",
-        inputs: Inputs,
-        hidden: Units,
-        /,
-        num_layers: int = 1,
-        *,
-        bias: bool = True,
-        dropout: float = 0.0,
-        bidirectional: Literal[True],
-    ) -> None: ...
-    def __init__(self, *args: Any, **settings: Any) -> None:
-        super().__init__(*args, **settings)
+    if TYPE_CHECKING:
+
+        @overload  # type: ignore[no-overload-impl]
+        def __init__(
+            self: "LSTM[Inputs, Units, Units]",
+            inputs: Inputs, hidden: Units, /, num_layers: int = 1, *,
+            bidirectional: Literal[False] = False, **options: Unpack[_Options],
+        ) -> None: ...  # fmt: skip
+        @overload
+        def __init__(
+            self: "LSTM[Inputs, Units, Sum[Units, Units]]",
+            inputs: Inputs, hidden: Units, /, num_layers: int = 1, *,
+            bidirectional: Literal[True], **options: Unpack[_Options],
+        ) -> None: ...  # fmt: skip
+        @overload
+        def __init__(
+            self: "LSTM[Inputs, Units, int]",
+            inputs: Inputs, hidden: Units, /, num_layers: int = 1, *,
+            bidirectional: bool, **options: Unpack[_Options],
+        ) -> None: ...  # fmt: skip
 
     def forward(
         self,
@@ -277,10 +255,3 @@ class LSTM(_Recurrent[In, Hidden, Out]):
             raise TypeError("LSTM: the state is a pair of tensors: (hidden, cell)")
         y, h, c = self._run(x, state, lengths)
         return y, (h, c)
-
-    def _cell(
-        self, from_input: Value, from_state: Value, state: Sequence[Value]
-    ) -> Sequence[Value]:
-        *gates, output = unbind(add(from_input, from_state), 1)
-        cell = _lstm_cell(*gates, state[1])
-        return _lstm_output(output, cell), cell

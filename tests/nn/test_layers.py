@@ -155,6 +155,36 @@ def test_both_directions_are_named_as_a_sum():
     assert repr(h.shape) == repr(c.shape) == repr((4, B, Key(5)))
 
 
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_an_example_of_no_length_keeps_its_state(kind):
+    start = PLAIN.normal((1, B, 5))
+    state = start if kind is nn.GRU else (start, start)
+    y, final = kind(E, 5)(PLAIN.full((B, S, E), math.nan), state, lengths=PLAIN.tensor([0, 0]))
+    assert not y.numpy().any() and np.array_equal(final, state)
+
+
+def test_a_replayed_recurrence_gives_the_eager_gradient():
+    layer = nn.LSTM(E, 5)
+
+    def slope(x):
+        return layer.forward_mut(x)[0].square().sum().backward()[layer.weight_hh_l0]
+
+    replayed, x = shaped.jit(slope), Cpu().normal((B, 67, E))
+    replayed(x * 2)
+    np.testing.assert_allclose(replayed(x), slope(x), 1e-4, 1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_sizes_may_be_small_numpy_integers():
+    many, two = np.uint8(200), np.uint8(2)
+    assert nn.GRU(many, many, two).weight_hh_l1.shape == (600, 200)
+    assert nn.Conv2d(many, many, two, groups=two).weight.shape == (200, 100, 2, 2)
+    block = nn.TransformerEncoderLayer(many, two, many)
+    assert block.self_attn.in_proj_weight.shape == (600, 200)
+    assert block(PLAIN.ones((3, 200))).shape == (3, 200)
+    assert nn.GroupNorm(two, many)(PLAIN.ones((3, 200))).shape == (3, 200)
+
+
 X = PLAIN.zeros((B, S, E))
 
 
@@ -213,6 +243,9 @@ X = PLAIN.zeros((B, S, E))
         (lambda: nn.GRU(E, 2)(X[0]), ShapeError, "GRU: takes (batch, one or more positions"),
         (lambda: nn.GRU(E, 2)(X, X), ShapeError, "GRU: state: "),
         (lambda: nn.GRU(E, 2)(X, lengths=PLAIN.arange(3)), ShapeError, "GRU: lengths: "),
+        (lambda: nn.GRU(E, 2)(X, lengths=PLAIN.tensor([3, 4])), IndexError, "index 4 is out"),
+        (lambda: nn.GRU(E, 2)(X, lengths=PLAIN.tensor([-1, 3])), IndexError, "index -1 is out"),
+        (lambda: nn.GRU(E, 2)(X, PLAIN.zeros((1, 2, 2), f64)), DtypeError, "GRU: state: dtypes"),
         (lambda: nn.LSTM(E, 2)(X, X), TypeError, "a pair of tensors"),
         (lambda: nn.init.normal_(X), TypeError, "only a Parameter or Buffer"),
         (lambda: nn.init.xavier_normal_(nn.Bias1d(3).bias), ShapeError, "two or more axes"),

@@ -183,6 +183,8 @@ def sequences(
     assert_type(nn.MultiHeadAttention(a, 2, kdim=b)(q, ab(k), k), Float[N, T, A])
     nn.MultiHeadAttention(a, 2, kdim=b, vdim=b)(q, k, k)  # type: ignore
     attend(q, ab(k), ab(k))  # type: ignore
+    assert_type(nn.GRU(a, b, 2, dropout=0.1), nn.GRU[A, B])
+    assert_type(nn.GRU(a, b, bidirectional=len(q) > 1)(q)[0], Float[N, T, int])
     attend(q, k, q)  # type: ignore
     attend(ab(q), k, k)  # type: ignore
     attend(q, k, k, mask=mask.mT)  # type: ignore

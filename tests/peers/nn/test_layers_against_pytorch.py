@@ -311,6 +311,7 @@ def test_transformer_decoder_whole_and_cached(seed):
 def test_recurrent(name, seed):
     draw = Draw(seed)
     inputs, hidden, layers, batch, positions = (draw.size(1, most) for most in (5, 5, 3, 3, 5))
+    positions += {3: 128, 7: 64}.get(seed, 0)  # These are run in several stretches.
     options = {"bias": draw.flag(), "bidirectional": bool(seed & 1)}
     modules = mine, theirs = twins(
         getattr(nn, name)(inputs, hidden, layers, **options),
@@ -334,6 +335,24 @@ def test_recurrent(name, seed):
     compare(
         lambda x, state: mine(x, state, lengths=ours(lengths)), reference, x, state, modules=modules
     )
+
+
+@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+def test_a_penalty_on_a_recurrent_gradient(name):
+    torch.manual_seed(0)
+    modules = mine, theirs = twins(
+        getattr(nn, name)(2, 3), getattr(torch.nn, name)(2, 3, batch_first=True)
+    )
+    lengths = torch.tensor([3, 2])
+
+    def slope(x):
+        return mine(x, lengths=ours(lengths))[0].square().sum().backward(trace=True)[x]
+
+    def reference(x):
+        y = theirs(rnn.pack_padded_sequence(x, lengths, True))[0].data
+        return torch.autograd.grad(y.square().sum(), x, create_graph=True)
+
+    compare(slope, reference, normal(2, 3, 2), modules=modules)
 
 
 @seeds
