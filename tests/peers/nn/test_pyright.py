@@ -13,8 +13,6 @@ def test_pyright_agrees(tmp_path):
     # mypy infers an empty list's type from the first append, and pyright has to be told.
     gru = programs / "gru.py"
     gru.write_text(gru.read_text().replace("outs = []", "outs: list[Tensor[tuple[Batch, H]]] = []"))
-    # pyright matches a protocol without binding descriptors. docs/jit.md lists this limit.
-    (programs / "jitted.py").unlink()
     command = [sys.executable, "-m", "pyright", "--pythonpath", sys.executable, programs]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert "0 errors, 0 warnings" in run.stdout, run.stdout + run.stderr
