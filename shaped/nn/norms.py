@@ -58,24 +58,19 @@ class LayerNorm(_Norm[Axes], Layer[tuple[In], tuple[In]], Generic[In, Axes]):
 
     @overload
     def __init__(
-        self: "LayerNorm[Last, tuple[Last]]",
-        dim: Last,
-        /,
-        eps: float = 1e-5,
-        *,
-        elementwise_affine: bool = True,
-        bias: bool = True,
-    ) -> None: ...
+        self: "LayerNorm[Last, tuple[Last]]", dim: Last | tuple[Last], /, eps: float = 1e-5,
+        *, elementwise_affine: bool = True, bias: bool = True,
+    ) -> None: ...  # fmt: skip
     @overload
     def __init__(
-        self: "LayerNorm[Last, tuple[*R, Last]]",
-        dim: tuple[*R, Last],
-        /,
-        eps: float = 1e-5,
-        *,
-        elementwise_affine: bool = True,
-        bias: bool = True,
-    ) -> None: ...
+        self: "LayerNorm[Last, tuple[X, Last]]", dim: tuple[X, Last], /, eps: float = 1e-5,
+        *, elementwise_affine: bool = True, bias: bool = True,
+    ) -> None: ...  # fmt: skip
+    @overload
+    def __init__(
+        self: "LayerNorm[Last, tuple[X, Y, Last]]", dim: tuple[X, Y, Last], /, eps: float = 1e-5,
+        *, elementwise_affine: bool = True, bias: bool = True,
+    ) -> None: ...  # fmt: skip
     def __init__(
         self, dim: Any, /, eps: float = 1e-5, *, elementwise_affine: bool = True, bias: bool = True
     ) -> None:
