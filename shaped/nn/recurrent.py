@@ -18,7 +18,7 @@ from typing_extensions import TypeVar
 
 from shaped import dims, dtypes
 from shaped.dims import Sum, describe
-from shaped.dtypes import Integer
+from shaped.dtypes import Integer, i64
 from shaped.errors import OutOfRange, ShapeError
 from shaped.formulas import recurrent as formulas
 from shaped.nn.connections import Ports
@@ -29,6 +29,7 @@ from shaped.shapes import matching
 from shaped.tensor.cpu import Cpu
 from shaped.tensor.observing import observer
 from shaped.tensor.ops import noise
+from shaped.tensor.ops.conversion import astype
 from shaped.tensor.ops.creation import arange, zeros
 from shaped.tensor.ops.gathering import take
 from shaped.tensor.ops.joining import concat, stack
@@ -150,13 +151,19 @@ def _running(name: str, lengths: Value, batch: int, positions: int) -> Value:
     spec = spec_of(name, lengths)
     dtypes.require(name, spec.dtype, Integer, "tensor of lengths")
     matching.same(f"{name}: lengths", spec.shape, (batch,))
-    try:  # Looking the lengths up has a kernel check them, with no wait for the device.
-        checked = take(arange(spec.device, positions + 1), 0, lengths)
+    # Export tries the example's lengths with other numbers of positions.
+    lengths = astype(lengths, i64) if observer().generalizes else _within(name, lengths, positions)
+    ends = broadcast_to(regrouped(lengths, (int(batch), 1)), (int(batch), int(positions)))
+    return regrouped(lt(arange(spec.device, int(positions)), ends), (batch, positions, dims.ONE))
+
+
+def _within(name: str, lengths: Value, positions: int) -> Value:
+    """The lengths. Looking them up has a kernel check them, with no wait for the device."""
+    try:
+        return take(arange(lengths._spec.device, positions + 1), 0, lengths)
     except OutOfRange as error:
         error.add_note(f"{name}: each of the lengths must lie between 0 and {int(positions)}.")
         raise
-    ends = broadcast_to(regrouped(checked, (int(batch), 1)), (int(batch), int(positions)))
-    return regrouped(lt(arange(spec.device, int(positions)), ends), (batch, positions, dims.ONE))
 
 
 def _gru(from_input: Scalars, from_state: Scalars, state: Scalars) -> Scalars:

@@ -24,7 +24,7 @@ def test_a_recurrent_layer_takes_any_length(layer, plain, tmp_path):
 
     file = served(tmp_path, model, arguments(3, 2), dynamic=(Batch, Seq))
     assert file.ops.count(layer.__name__) == (1 if plain else 4)
-    for sizes in (1, 1), (9, 9, 4, 0, 12, -1), (2, 0, 0):
+    for sizes in (1, 1), (9, 9, 4, 0, 8, 1), (2, 0, 0):
         file.agrees(model, *arguments(*sizes))
 
 
