@@ -387,6 +387,12 @@ class DeviceMethods(Place, Generic[D]):
     try_normal = twin(_creation.normal)
     arange = _creation.arange
     try_arange = twin(_creation.arange)
+    linspace = _creation.linspace
+    try_linspace = twin(_creation.linspace)
+    eye = _creation.eye
+    try_eye = twin(_creation.eye)
+    randint = _creation.randint
+    try_randint = twin(_creation.randint)
     randperm = _choosing.randperm
     try_randperm = twin(_choosing.randperm)
 

@@ -14,6 +14,7 @@ import tracemalloc
 import warnings
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -150,7 +151,7 @@ def assert_same(found, expected, seed):
     assert found.keys() == expected.keys(), seed
     for name, array in found.items():
         theirs = expected[name].reshape(array.shape)
-        theirs = theirs.view("bfloat16") if theirs.dtype == "V2" else theirs
+        theirs = theirs.view(ml_dtypes.bfloat16) if theirs.dtype == "V2" else theirs
         assert np.array_equal(array, theirs.astype(array.dtype), equal_nan=True), seed
 
 

@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shaped import dims, dtypes
-from shaped.dims import Shape
 from shaped.dtypes import Dtype, Floating, Integer, Number, f32, f64, i64
 from shaped.formulas import random
 from shaped.formulas.arithmetic import remainder
 from shaped.ir.layout import dense_strides
 from shaped.ir.scalar import Scalar, counter, maximum, number, shift_right, where
-from shaped.shapes.axes import as_shape, check_limits
+from shaped.shapes.axes import as_shape
 from shaped.tensor import generator
 from shaped.tensor.dispatch import apply
 from shaped.tensor.lifting import as_number, passed_as
@@ -38,7 +37,7 @@ def full(device: Place, /, shape: Sequence[int], value: float, dtype: Dtype = f3
 
 
 def _filled(op: str, device: Place, shape: Sequence[int], value: float, dtype: Dtype) -> Value:
-    shape, passed = _shape(op, shape), as_number(op, value, dtypes.validate(op, dtype))
+    shape, passed = as_shape(op, shape), as_number(op, value, dtypes.validate(op, dtype))
     return apply(_full(op, device, dtype, *shape), (), (passed,))
 
 
@@ -46,9 +45,8 @@ def arange(device: Place, /, size: int, dtype: Dtype = i64) -> Value:
     """0, 1, ..., size - 1, along an axis that has the name of `size`."""
     if dims.is_index(dtype):
         raise TypeError("arange: takes a size, and starts at 0. For another start, add it.")
-    return apply(
-        _arange(device, _of_family("arange", dtype, Number), dims.as_size("arange", size)), ()
-    )
+    size, dtype = dims.as_size("arange", size), _of_family("arange", dtype, Number)
+    return apply(_arange(device, dtype, size), ())
 
 
 def linspace(device: Place, /, start: float, end: float, steps: int, dtype: Dtype = f32) -> Value:
@@ -73,7 +71,7 @@ def uniform(
     high: float = 1.0,
 ) -> Value:
     """Random numbers, uniform in [low, high)."""
-    shape, dtype = _shape("uniform", shape), _of_family("uniform", dtype, Floating)
+    shape, dtype = as_shape("uniform", shape), _of_family("uniform", dtype, Floating)
     low, high = as_number("uniform", low, dtype), as_number("uniform", high, dtype)
     with np.errstate(over="ignore"):
         top, bottom = dtype.type(high), dtype.type(low)
@@ -98,7 +96,7 @@ def normal(
     std: float = 1.0,
 ) -> Value:
     """Random numbers, normally distributed."""
-    shape, dtype = _shape("normal", shape), _of_family("normal", dtype, Floating)
+    shape, dtype = as_shape("normal", shape), _of_family("normal", dtype, Floating)
     mean, std = as_number("normal", mean, dtype), as_number("normal", std, dtype)
     if not std >= 0:
         raise ValueError(f"normal: std cannot be {std}")
@@ -110,7 +108,7 @@ def randint(
     device: Place, /, low: int, high: int, shape: Sequence[int], dtype: Dtype = i64
 ) -> Value:
     """Random integers in [low, high). Each is a remainder of 63 random bits."""
-    shape, dtype = _shape("randint", shape), _of_family("randint", dtype, Integer)
+    shape, dtype = as_shape("randint", shape), _of_family("randint", dtype, Integer)
     if not (dims.is_index(low) and dims.is_index(high)):
         raise TypeError(f"randint: low and high must be ints, not {low!r} and {high!r}")
     low, span = int(low), int(high) - int(low)
@@ -119,11 +117,6 @@ def randint(
     for extreme in low, low + span - 1:
         as_number("randint", extreme, dtype)
     return apply(_randint(device, dtype, *shape), (), (generator.draw(math.prod(shape)), low, span))
-
-
-def _shape(op: str, sizes: Sequence[int]) -> Shape:
-    check_limits(op, shape := as_shape(op, sizes))
-    return shape
 
 
 def _of_family(op: str, dtype: Dtype, family: Dtype) -> Dtype:

@@ -60,6 +60,10 @@ def _random_like(name: str, draw: Callable[..., Array], **settings: float) -> Ca
     return Case(name, lambda x, **k: draw(None, x.shape, np.float32, **k), [sample], random=True)
 
 
+def _randint(_: None, low: int, high: int, shape: Any, dtype: Any) -> Array:
+    return np.asarray(low + (random_bits(shape) >> 1).astype(np.int64) % (high - low), dtype)
+
+
 def _dropout(x: Array, p: float) -> Array:
     return np.where(_unit(random_bits(x.shape), np.float32) < p, 0, x / (1 - p))
 
@@ -97,6 +101,39 @@ CASES = [
             Sample(HERE, -1).raises(ShapeError, "cannot be negative"),
         ],
         takes=Number,
+    ),
+    Case(
+        "Device.linspace",
+        lambda _, start, end, steps, dtype: np.linspace(start, end, steps),
+        [
+            Sample(HERE, 3, -1.5, Hidden(37), DTYPE).gives(Hidden(37)),
+            *(Sample(HERE, 2, 5, steps, DTYPE) for steps in (0, 1, 2)),
+            Sample(HERE, 0, 1, 2.5).raises(ShapeError, "a size must be an int"),
+        ],
+    ),
+    Case(
+        "Device.eye",
+        lambda _, size, dtype: np.eye(size, dtype=dtype),
+        [
+            Sample(HERE, Hidden(37), DTYPE).gives(Hidden(37), Hidden(37)),
+            *(Sample(HERE, size, DTYPE) for size in (0, 1)),
+            Sample(HERE, (2, 2)).raises(ShapeError, "a size must be an int"),
+        ],
+        takes=DType,
+    ),
+    Case(
+        "Device.randint",
+        _randint,
+        [
+            Sample(HERE, 3, 128, _SHAPE, DTYPE).gives(*_SHAPE),
+            Sample(HERE, -(2**62), 2**62 - 1, _SHAPE, DTYPE).only(i64),
+            *(Sample(HERE, 0, 1, shape, DTYPE) for shape in ((), (0, 3))),
+            Sample(HERE, 0, 257, (3,), u8).raises(DtypeError, "256 is not a value of u8"),
+            Sample(HERE, 2, 2, (3,)).raises(ValueError, "0 < high - low"),
+            Sample(HERE, 0, 2.5, (3,)).raises(TypeError, "must be ints"),
+        ],
+        takes=Integer,
+        random=True,
     ),
     Case(
         "Device.uniform",
