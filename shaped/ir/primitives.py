@@ -45,6 +45,10 @@ class Map(Primitive):
     Each layout has the rank of `sizes`, with size 1 and stride 0 where it does not vary. An output
     of size 1 on all folded axes is written once for each row. With no folded axes, an output may
     share its buffer and layout with an input.
+
+    Each of `results` is stored to the output at its position. Each of `counters` is a weight for
+    every axis, and its value is the weighted sum of a point's coordinates. `numbers` are the types
+    of the Python numbers that the kernel is passed. `name` is the op, for errors.
     """
 
     sizes: Sizes
@@ -107,7 +111,7 @@ class Matmul(Primitive):
     out: Layout
 
     def decompose(self) -> "Program":
-        """A fold of products. It is slow, but serves the integer types, which BLAS does not."""
+        """A fold of products. It is slow, but serves the integer types too."""
         *batch, m, n, k = range(len(self.out.sizes) + 1)
         inputs = [self.a.spread((*batch, m, k), k + 1), self.b.spread((*batch, k, n), k + 1)]
         dtype = self.out.dtype

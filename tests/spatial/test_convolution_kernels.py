@@ -118,6 +118,16 @@ def test_depthwise(dev, monkeypatch, seed):
     check(dev, (2, 3, 9, 20), weight, stride=stride, padding=padding, dilation=dilation, groups=3)
 
 
+@pytest.mark.parametrize(
+    ("image", "kernel", "stride", "dtype"),
+    [((90, 70), (3, 3), 1, f32), ((61, 133), (5, 4), 2, f32), ((2, 1100), (1, 7), 1, f64)],
+    ids=["bands of rows", "paired phases", "a long row"],
+)
+def test_depthwise_in_tiles(image, kernel, stride, dtype):
+    settings = {"stride": (stride, stride), "padding": (1, 2), "groups": 2}
+    check(Cpu(threads=3), (2, 2, *image), (2, 1, *kernel), dtype, **settings)
+
+
 @pytest.mark.parametrize("dtype", [f32, bf16])
 def test_a_batch_that_is_staged_in_parts(monkeypatch, dtype):
     monkeypatch.setattr(convolution, "_STAGED_BYTES", 1)

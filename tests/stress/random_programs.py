@@ -16,7 +16,15 @@ import numpy as np
 
 import shaped
 from shaped import Cpu, Floating, bf16, f16, f32, f64
-from shaped.backends.llvm import convolution, frames, long_folds, map_plan, winograd
+from shaped.backends.llvm import (
+    convolution,
+    depthwise,
+    frames,
+    long_folds,
+    map_plan,
+    vectors,
+    winograd,
+)
 from shaped.composites import assembly
 from tests.stress.families import FAMILIES, SMOOTH
 from tests.stress.guards import Guarded, guard_rooms
@@ -29,6 +37,8 @@ LOWERED = [
     (long_folds, "_LONG_ROW", 40),
     (assembly, "TILE_BYTES", 1 << 16),
     (convolution, "_STAGED_BYTES", 1 << 12),
+    (depthwise, "_WIDEST", 11),
+    (depthwise, "_CACHED_BYTES", 300),
     (winograd, "_LEAST_TILES", 1),
 ]
 """Thresholds, and values at which small tensors take the paths of large ones."""
@@ -102,6 +112,8 @@ def assert_same(found, expected, dtype):
 def check(seed, families=tuple(FAMILIES)):
     """Run one program. Recording runs it eagerly too, so its steps meet a guard on both sides."""
     trial, rng = Trial(seed, families), random.Random(seed)
+    if trial.draw.dtype is f16 and not vectors.has_half_conversions():
+        return
     expected = trial.run(Cpu(native=False))
     with contextlib.ExitStack() as stack:
         for module, name, value in LOWERED:

@@ -29,7 +29,7 @@ def python(*args, **environment):
     )
 
 
-@pytest.mark.parametrize("disabled", ["", "avx512", "avx512,avx2,fma"][: 3 if FULL else 1])
+@pytest.mark.parametrize("disabled", ["", "avx512", "avx,fma,f16c"][: 3 if FULL else 1])
 def test_random_programs(disabled):
     stop = len(FAMILIES) * (40 if FULL else 1)
     done = python("-m", "tests.stress.random_programs", 0, stop, SHAPED_CPU_DISABLE=disabled)

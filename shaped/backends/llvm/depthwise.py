@@ -3,6 +3,7 @@
 A tile's part of the image is copied into a field, with its padding, and with a plane for each
 phase of the strides. The features are laid out with the field's pitch. Each tap is then one fixed
 distance from its feature, so vectors run on across the ends of rows, however short those are.
+In the weight's gradient those lanes are multiplied by 0, so an infinity can give other taps NaN.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from typing import NamedTuple
 from shaped.backends.llvm import compiler, vectors
 from shaped.backends.llvm.builder import I64, Type, Value, Variable
 from shaped.backends.llvm.frames import WORD, KernelFunction, Launch
-from shaped.backends.llvm.strips import Matrix, across_lanes, even_part, lanes_of
+from shaped.backends.llvm.strips import LINE, Matrix, across_lanes, even_part, lanes_of
 from shaped.backends.llvm.vectors import Access, computed_as, stored_as
 from shaped.caching import memoized
 from shaped.composites.convolution import Convolution, Convolving, WeightGradient
@@ -29,7 +30,7 @@ _UNROLLED = 4
 """How many vectors of features are summed side by side."""
 _TAPS_AT_ONCE = 9
 """How many taps' gradients are."""
-_SLACK = (_UNROLLED + 1) * 64
+_SLACK = (_UNROLLED + 1) * LINE
 """How many bytes the last vectors may reach past a tile."""
 
 
@@ -68,7 +69,7 @@ def launch(work: Convolving) -> Launch:
     size, wide_size = dtype.itemsize, work.wide.itemsize
     taps = list(itertools.product(*(range(x.kernel) for x in work.slides)))
     bias = work.bias if isinstance(work, Convolution) else None
-    words = [batch, filters, filters // work.groups, len(taps), tiling.nbytes, *tiling.counts]
+    words = [batch, work.groups, filters // work.groups, len(taps), tiling.nbytes, *tiling.counts]
     words += [tiling.height, tiling.width, tiling.rows, tiling.pitch, *tiling.phases]
     words += [n for x in work.slides for n in (x.stride, x.before)]
     for x in (work.image, work.features):
@@ -78,8 +79,14 @@ def launch(work: Convolving) -> Launch:
     for i, j in taps:
         words += [tiling.distance((i, j)) * wide_size, (i * down + j * along) * size]
 
-    steps = work.slides[1].stride * work.image.strides[3], work.features.strides[3]
-    style = _Style(dtype, *(Access.of(step) if step else Access.STRIDED for step in steps))
+    stride, step = work.slides[1].stride, work.image.strides[3]
+    paired = (stride, step, tiling.phases[1]) == (2, 1, 2)
+    # `Access.SAME` would not heed the padding's mask.
+    reading, writing = (
+        Access.of(x) if x else Access.STRIDED
+        for x in (1 if paired else stride * step, work.features.strides[3])
+    )
+    style = _Style(dtype, reading, writing, paired)
     cycles = work.features.elements * (len(taps) + 12) / lanes_of(work.wide)
     if isinstance(work, WeightGradient):
         code, tasks = _compile(_Gradient, style, even_part(len(taps), _TAPS_AT_ONCE)), filters
@@ -90,9 +97,13 @@ def launch(work: Convolving) -> Launch:
 
 
 class _Style(NamedTuple):
+    """All that the code depends on, beside each kernel's own variant."""
+
     dtype: Dtype
     image: Access
     features: Access
+    paired: bool
+    """Whether a row's two phases are the even and the odd ones of adjacent pixels."""
 
 
 @memoized()
@@ -100,34 +111,55 @@ def _compile(kernel: "type[_Forward | _Gradient]", style: _Style, variant: int) 
     return compiler.load(kernel(style, variant))
 
 
+class _Plane(NamedTuple):
+    """One channel of one image, or of its features."""
+
+    elements: Matrix
+    height: Value
+    width: Value
+    access: Access
+
+
 class _Planes:
     """The image or the features."""
 
-    def __init__(self, f: KernelFunction, start: Value) -> None:
-        self.start, self.steps, (self.height, self.width) = start, f.words(4), f.words(2)
+    def __init__(self, f: KernelFunction, start: Value, access: Access) -> None:
+        self.start, self.access = start, access
+        self.steps, (self.height, self.width) = f.words(4), f.words(2)
 
-    def at(self, n: Value, channel: Value) -> Matrix:
+    def at(self, n: Value, channel: Value) -> _Plane:
         """One plane."""
-        return Matrix(self.start + (n * self.steps[0] + channel * self.steps[1]), *self.steps[2:])
+        start = self.start + (n * self.steps[0] + channel * self.steps[1])
+        return _Plane(Matrix(start, *self.steps[2:]), self.height, self.width, self.access)
+
+
+class _Walk(NamedTuple):
+    """Evenly spaced places along an axis. Some may lie outside it."""
+
+    start: Value
+    step: Value
 
 
 class _Kernel(KernelFunction):
-    def _begin_with(self, style: _Style, image: Value, features: Value) -> None:
-        wide = compute_type(style.dtype)
+    def __init__(self, style: _Style, buffers: int, features_at: int) -> None:
+        super().__init__()
+        wide, self.buffers = compute_type(style.dtype), [self.buffer() for _ in range(buffers)]
         self.style, self.lanes, self.size = style, lanes_of(wide), wide.itemsize
         self.kind = Type(computed_as(wide), self.lanes)
-        self.batch, self.filters, self.multiplier, self.taps, used = self.words(5)
+        self.batch, self.channels, self.multiplier, self.taps, used = self.words(5)
         self.counts = self.words(2)
         self.height, self.width, self.rows, self.pitch = self.words(4)
         self.phases, self.down, self.along = self.words(2), self.words(2), self.words(2)
-        self.image, self.features = _Planes(self, image), _Planes(self, features)
+        self.image = _Planes(self, self.buffers[0], style.image)
+        self.features = _Planes(self, self.buffers[features_at], style.features)
         self.filter_step, self.bias_step = self.words(2)
         self.table = self.remaining_words()
         self.field, self.tile = (self.claim(_FIELD_BYTES + 2 * _SLACK) for _ in range(2))
         self.by_tap = self.claim((_MAX_TAPS + _TAPS_AT_ONCE) * self.lanes * self.size)
         self.tile_bytes = self.height * self.pitch * self.size
+        self.phase_bytes = self.rows * self.pitch * self.size
         # The last vectors read on past the field, and must meet no NaN there.
-        staged = self.phases[0] * self.phases[1] * self.rows * self.pitch * self.size
+        staged = self.phases[0] * self.phases[1] * self.phase_bytes
         with self.loop(staged, used + _SLACK, self.lanes * self.size) as offset:
             self.store(self.constant(0, self.kind), self.field + offset)
 
@@ -138,71 +170,60 @@ class _Kernel(KernelFunction):
         offset = self.load(I64, self.table + (tap * (2 * WORD) + WORD))
         return weight + (filter * self.filter_step + offset)
 
-    def _fill_field(self, n: Value, filter: Value, top: Value, left: Value) -> None:
+    def _fill_field(self, plane: _Plane, top: Value, left: Value) -> None:
         (down, above), (along, before) = self.down, self.along
-        plane, target = self.image.at(n, filter // self.multiplier), Variable(self.field)
-        with self.loop(0, self.phases[0]) as i, self.loop(0, self.phases[1]) as j:
-            y, x = top * down + i - above, left * along + j - before
-            source = _Source(plane, self.image.height, self.image.width, self.style.image)
-            self._stage(target.value, self.rows, source, (y, down), (x, along))
-            target.value += self.rows * self.pitch * self.size
+        at_once = 2 if self.style.paired else 1
+        with self.loop(0, self.phases[0]) as i, self.loop(0, self.phases[1], at_once) as j:
+            first = self.field + (i * self.phases[1] + j) * self.phase_bytes
+            targets = [first + self.phase_bytes * n for n in range(at_once)]
+            ys, xs = _Walk(top * down + i - above, down), _Walk(left * along + j - before, along)
+            self._stage(targets, self.rows, plane, ys, xs)
 
     def _stage(
-        self,
-        target: Value,
-        rows: Value,
-        source: "_Source",
-        down: tuple[Value, Value],
-        along: tuple[Value, Value],
+        self, targets: list[Value], rows: Value, plane: _Plane, ys: _Walk, xs: _Walk
     ) -> None:
-        """Copy rows of the pitch, given the start and step along each axis. Outside is zero.
+        """Copy rows of the pitch, with zeros for what is outside. Two targets take turns."""
+        dtype, count = self.style.dtype, len(targets)
+        kind, step = Type(stored_as(dtype), count * self.lanes), xs.step // count
+        offsets = vectors.lane_offsets(self, step * plane.elements.column_step, kind.lanes)
 
-        A row's last vector runs on into the next row, which is written after it.
-        """
-        (top, row_step), (left, step), dtype = down, along, self.style.dtype
-        offsets = vectors.lane_offsets(self, step * source.plane.column_step, self.lanes)
-        ramp = self.integers(range(self.lanes)) * self._each(step) + self._each(left)
-        with self.loop(0, rows) as i:
-            y, xs = top + i * row_step, Variable(ramp)
-            width = self._each(
-                self.select(self.compare("icmp ult", y, source.height), source.width, 0)
-            )
-            with self.loop(0, self.pitch, self.lanes) as j:
-                place = source.plane.at(y, left + j * step).start
-                mask, kind = (
-                    self.compare("icmp ult", xs.value, width),
-                    self.kind.of(stored_as(dtype)),
+        def each(x: Value) -> Value:
+            return self.splat(x.to("trunc", "i32"), kind.lanes)
+
+        ahead = plane.elements.row_step * self.height * ys.step  # That is where the next tile is.
+        ramp = self.integers(range(kind.lanes)) * each(step)
+        with self.loop(0, self.pitch, self.lanes) as j:
+            x, kept = xs.start + j * xs.step, vectors.first_lanes(self, self.pitch - j, self.lanes)
+            inside = self.compare("icmp ult", ramp + each(x), each(plane.width))
+            with self.loop(0, rows) as i:
+                y = ys.start + i * ys.step
+                place = plane.elements.at(y, x).start
+                for line in range(count):
+                    self.prefetch(place + ahead + line * LINE, level=2)
+                (pixels,) = self.either(
+                    self.compare("icmp ult", y, plane.height),
+                    lambda: [vectors.read(self, kind, place, plane.access, offsets, inside)],
+                    lambda: [self.constant(0, kind)],
                 )
-                self.prefetch(place + 2048)
-                raw = vectors.read(self, kind, place, source.access, offsets, mask)
-                self.store(vectors.widened(raw, dtype), target + (i * self.pitch + j) * self.size)
-                xs.value += self._each(step * self.lanes)
-
-    def _each(self, x: Value) -> Value:
-        return self.splat(x.to("trunc", "i32"), self.lanes)
+                for first, target in enumerate(targets):
+                    phase = self.shuffle(pixels, pixels, range(first, kind.lanes, count))
+                    row = target + (i * self.pitch + j) * self.size
+                    value = vectors.widened(phase, dtype)
+                    vectors.write(self, value, row, Access.ADJACENT, row, kept)
 
     def _scalar(self, place: Value) -> Value:
-        return vectors.widened(
-            self.load(Type(stored_as(self.style.dtype)), place), self.style.dtype
-        )
-
-
-class _Source(NamedTuple):
-    plane: Matrix
-    height: Value
-    width: Value
-    access: Access
+        dtype = self.style.dtype
+        return vectors.widened(self.load(Type(stored_as(dtype)), place), dtype)
 
 
 class _Forward(_Kernel):
     def __init__(self, style: _Style, biases: int) -> None:
-        super().__init__()
-        image, weight, *bias, features = (self.buffer() for _ in range(3 + biases))
-        self._begin_with(style, image, features)
-        counts = self.batch, *self.counts, self.filters
-        with self.tasks(counts) as ((n, i, j), first, last), self.loop(first, last) as filter:
-            top, left = i * self.height, j * self.width
-            self._fill_field(n, filter, top, left)
+        super().__init__(style, buffers=3 + biases, features_at=-1)
+        _, weight, *bias, _ = self.buffers
+        counts = self.batch, self.channels, self.multiplier, *self.counts
+        with self.tasks(counts) as ((n, channel, m, i), first, last), self.loop(first, last) as j:
+            top, left, filter = i * self.height, j * self.width, channel * self.multiplier + m
+            self._fill_field(self.image.at(n, channel), top, left)
             start = self.constant(0, self.kind)
             for place in bias:
                 start = self.splat(self._scalar(place + filter * self.bias_step), self.lanes)
@@ -210,7 +231,7 @@ class _Forward(_Kernel):
                 factor = self._scalar(self._in_weight(weight, filter, tap))
                 self.store(factor, self.by_tap + tap * self.size)
             self._correlate(start)
-            self._write(self.features.at(n, filter).at(top, left), top, left)
+            self._write(self.features.at(n, filter).elements.at(top, left), top, left)
 
     def _correlate(self, start: Value) -> None:
         step = self.lanes * self.size
@@ -237,7 +258,7 @@ class _Forward(_Kernel):
         def move(i: Value, j: Value, mask: Value | None) -> None:
             sums = self.load(self.kind, self.tile + (i * self.pitch + j) * self.size)
             raw, place = vectors.narrowed(sums, self.style.dtype), out.at(i, j).start
-            self.prefetch(place + 2048)
+            vectors.prefetch(place, LINE)
             vectors.write(self, raw, place, self.style.features, offsets, mask)
 
         with self.loop(0, self.smaller(self.features.height - top, self.height)) as i:
@@ -249,15 +270,15 @@ class _Forward(_Kernel):
 
 class _Gradient(_Kernel):
     def __init__(self, style: _Style, at_once: int) -> None:
-        super().__init__()
-        image, features, weight = (self.buffer() for _ in range(3))
-        self._begin_with(style, image, features)
+        super().__init__(style, buffers=3, features_at=1)
+        weight = self.buffers[2]
         with self.loop(self.start, self.stop) as filter:
+            channel = filter // self.multiplier
             with self.loop(0, self.taps + at_once) as tap:
                 self.store(self.constant(0, self.kind), self._total(tap))
             with self._tiles() as (n, top, left):
-                self._fill_field(n, filter, top, left)
-                self._fill_tile(self.features.at(n, filter).at(top, left), top, left)
+                self._fill_field(self.image.at(n, channel), top, left)
+                self._fill_tile(self.features.at(n, filter), top, left)
                 with self.loop(0, self.taps, at_once) as first:
                     self._accumulate([first + i for i in range(at_once)])
             with self.loop(0, self.taps) as tap:
@@ -276,13 +297,10 @@ class _Gradient(_Kernel):
         ):
             yield n, top, left
 
-    def _fill_tile(self, plane: Matrix, top: Value, left: Value) -> None:
-        width, whole = (
-            self.smaller(self.features.width - left, self.width),
-            (self.constant(0), self.constant(1)),
-        )
-        source = _Source(plane, self.features.height - top, width, self.style.features)
-        self._stage(self.tile, self.height, source, whole, whole)
+    def _fill_tile(self, plane: _Plane, top: Value, left: Value) -> None:
+        own = plane._replace(width=self.smaller(plane.width, left + self.width))
+        ys, xs = (_Walk(start, self.constant(1)) for start in (top, left))
+        self._stage([self.tile], self.height, own, ys, xs)
         self.store(self.constant(0, self.kind), self.tile + self.tile_bytes)
 
     def _total(self, tap: Value) -> Value:

@@ -139,7 +139,11 @@ def narrowed(value: Value, dtype: Dtype) -> Value:
     return value.to("zext", "i8") if dtype is bool_ else value
 
 
+def has_half_conversions() -> bool:
+    """Whether f16 can be used. Otherwise LLVM would call a library that may not be there."""
+    return compiler.host().has("f16c") or not compiler.host().is_x86
+
+
 def _require_half_conversions() -> None:
-    # Without the instructions, LLVM would call a support library that may not be there.
-    if compiler.host().is_x86 and not compiler.host().has("f16c"):
+    if not has_half_conversions():
         raise KernelError("this processor has no f16 instructions. Use bf16, or Cpu(native=False).")
