@@ -134,7 +134,7 @@ def _plan(key: tuple[Any, ...]) -> Plan:
     cache = op.home
     for spec in key[1:]:
         if cache is None:
-            cache = spec.device._cache
+            cache = spec.device._own_cache
     plan: Plan | None = cache.get(key) if cache else None
     if plan is None:
         plan = op.plan(key[1:])

@@ -187,8 +187,8 @@ def _home(parts: Iterable[object]) -> dict[Any, Any] | None:
     """The cache of the first device with a budget, among any devices and specs in `parts`."""
     for part in parts:
         device = part.device if type(part) is Spec else part
-        if isinstance(device, Place) and device._cache is not None:
-            return device._cache
+        if isinstance(device, Place) and device._own_cache is not None:
+            return device._own_cache
     return None
 
 

@@ -21,16 +21,16 @@ class _Exit:
 
     def __get__(self, block: "Scoped | None", owner: type) -> Callable[..., None]:
         if block is None:
-            return lambda block, *exception: _leave(block, {})
+            return lambda block, *exception: _leave(block, vars(block.local), {})
         state = vars(block.local)
         before = state.copy()
-        leaving = _Leaving(_leave, block, before)
+        leaving = _Leaving(_leave, block, state, before)
         leaving.__del__ = functools.partial(state.update, before)  # type: ignore[attr-defined]
         return leaving
 
 
-def _leave(block: "Scoped", before: dict[str, Any], *exception: object) -> None:
-    state = vars(block.local)
+def _leave(block: "Scoped", state: dict[str, Any], before: dict[str, Any], *_: object) -> None:
+    """`block` is only held, as a `with` statement's is. `state` is the entering thread's."""
     state.update(state["outer"])
     before.clear()
 

@@ -19,7 +19,7 @@ class Place:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._cache: dict[Any, Any] | None = None if backend.pool.limit is None else {}
+        self._own_cache: dict[Any, Any] | None = None if backend.pool.limit is None else {}
         """The ops and plans that concern a device with a budget. They must not outlive it."""
 
     def _joined(self, other: "Place") -> "Place | None":

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shaped import optim
+from shaped import nn, optim
 from tests.optim.probes import Probe, step
 
 
@@ -80,3 +80,17 @@ def test_a_failing_schedule_changes_nothing():
     with pytest.raises(ValueError, match="the schedule's factor"):
         step(opt, w=1.0)
     assert (opt.steps, opt.model.w.item()) == (1, -1)
+
+
+def test_a_setting_that_an_optimizer_has_not_is_refused():
+    opt = optim.Adam(nn.Linear(1, 1), 0.5)
+    for name in "learning_rate", "momentum", "model":
+        with pytest.raises(AttributeError, match=name):
+            setattr(opt, name, 0.1)
+    assert opt.lr == 0.5
+
+
+def test_a_handwritten_update_cannot_silently_do_nothing():
+    weight = nn.Linear(1, 1).weight
+    with pytest.raises(TypeError, match=r"p\.assign\(p - step\)"):
+        weight -= 0.1

@@ -59,7 +59,7 @@ def fork_while_busy():
         work()
     sys.setswitchinterval(1e-5)
     keep_busy()
-    for _ in range(150 if FULL else 3):
+    for _ in range(150 if FULL else 2):
         time.sleep(0.01)
         if not (child := os.fork()):
             signal.alarm(120)

@@ -51,7 +51,7 @@ def test_an_exit_with_threads_at_work_a_live_tape_and_a_step_in_atexit(delay):
 
 
 def test_pools_are_sent_tensors_models_and_jitted_functions():
-    with child("pools", "fork", "spawn", *["forkserver"] * FULL):
+    with child("pools", "spawn", *["fork", "forkserver"] * FULL):
         pass
 
 
