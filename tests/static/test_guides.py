@@ -17,7 +17,7 @@ def test_the_guides_have_exactly_the_errors_that_they_show(mypy, tmp_path):
     ours = [spelling for page in guides for row in spellings.rows(page) for spelling in row.ours]
     programs = {
         "tour": typed_part("tour.md"),
-        "pytorch_guide": typed_part(guides[0]),
+        "pytorch_guide": "from typing import Any\nstart: dict[str, Any]\n" + typed_part(guides[0]),
         "dfdx_guide": typed_part(guides[1]),
         "spellings": spellings.SETTING + "\n".join(ours),
     }
