@@ -10,6 +10,7 @@ A sheet follows `operands.txt`. Each of its lines is one of:
 
 import ast
 import inspect
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,9 +21,17 @@ from tools.signatures.families import activations
 
 FOLDER = Path(__file__).parent / "programs"
 OPERANDS = (FOLDER / "operands.txt").read_text()
-UNTYPED_OPERANDS = OPERANDS.replace("TypeAlias = f32", "TypeAlias = Any").replace(
-    "TypeAlias = Cpu", "TypeAlias = Any"
-)
+
+
+def _without_dtype_and_device(operands):
+    """Each annotation is spelled out, since to mypy an `Any` from an alias is never ambiguous."""
+    for alias, dtype in {"Float": "", "Int": ", i64", "Bool": ", bool_"}.items():
+        operands = re.sub(rf": {alias}\[(.*)\] = ", rf": Tensor[tuple[\1]{dtype}] = ", operands)
+    operands = operands.replace(": Raw = ", ": Tensor[tuple[int, ...]] = ")
+    return re.sub("TypeAlias = (f32|Cpu)", "TypeAlias = Any", operands)
+
+
+UNTYPED_OPERANDS = _without_dtype_and_device(OPERANDS)
 
 
 class Line(NamedTuple):

@@ -62,8 +62,22 @@ def _with_unknown_rank(cases: list[Case], signature: inspect.Signature, home: Ho
             parameters[name] = Default("Tensor[Any, Any, D] | None")
     # In a method, `S` is the receiver's own shape, so that `Any` stays `Any`.
     result = _reshaped(exact[0].result, UNKNOWN if home in FUNCTION | NN else "S")
-    unknown = Case(result, family=exact[0].family, **parameters)  # type: ignore[arg-type]
-    return [*(case for case in cases if case not in exact), unknown, *exact]
+    generic = [case for case in cases if case not in exact]
+    unknown = [
+        Case(result, family=exact[0].family, **parameters | narrowed)  # type: ignore[arg-type]
+        for narrowed in _left_by(generic, signature)
+    ]
+    return [*generic, *unknown, *exact]
+
+
+def _left_by(generic: list[Case], signature: inspect.Signature) -> Iterator[dict[str, str]]:
+    """The calls that the cases for any shape do not take. `x.sum()` is 0-d whatever its rank."""
+    if not any(case.parameters.get("axis") == "None" for case in generic):
+        yield {}
+        return
+    yield {"axis": _annotation(signature.parameters["axis"]).replace(" | None", "")}
+    if "keepdims" in signature.parameters:
+        yield {"axis": Default("None"), "keepdims": "Literal[True]"}
 
 
 def _tensors(tree: ast.AST) -> Iterator[tuple[ast.Name, ast.Tuple]]:
