@@ -9,6 +9,7 @@ from shaped.errors import ShapeError
 from shaped.shapes import axes
 from shaped.shapes.axes import Axis
 from shaped.tensor.ops.arithmetic import mul
+from shaped.tensor.ops.slicing import narrow
 from shaped.tensor.ops.views import broadcast_to, regrouped, unsqueeze
 from shaped.tensor.spec import common_device
 from shaped.tensor.value import Value, spec_of
@@ -21,6 +22,8 @@ def repeat_interleave(x: Value, /, repeats: int, axis: Axis) -> Value:
     at = axes.find(name, shape, axis)
     result = axes.replaced(shape, at, dims.resized(shape[at], shape[at] * count))
     axes.check_limits(name, result)
+    if not count:  # onnxruntime would drop a broadcast from 1 to 0 as doing nothing.
+        return narrow(x, at, 0, result[at])
     outer_size, inner_size = math.prod(shape[: at + 1]), math.prod(shape[at + 1 :])
     once = regrouped(x, (outer_size, 1, inner_size))
     return regrouped(broadcast_to(once, (outer_size, count, inner_size)), result)

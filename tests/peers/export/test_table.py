@@ -84,7 +84,8 @@ def first_call(case, dtypes=(f32, shaped.i64, bool_)):
 @pytest.mark.parametrize("case", RANDOM, ids=repr)
 def test_a_random_op_is_refused_by_name(case, tmp_path):
     function, trial = first_call(case)
-    with pytest.raises(ExportError, match=f"{case.op.rpartition('.')[2]} cannot be exported"):
+    name = case.op.rpartition(".")[2].removesuffix("_like")
+    with pytest.raises(ExportError, match=f"{name} cannot be exported"):
         export.onnx(function, tuple(trial.tensors(CPU)), tmp_path / "op.onnx")
     assert not list(tmp_path.iterdir())
 
