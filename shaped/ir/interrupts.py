@@ -8,12 +8,10 @@ import _signal  # type: ignore[import-not-found]  # `signal` adds enums, at ten 
 import threading
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, FrameType
-from typing import TYPE_CHECKING, ParamSpec, TypeAlias, TypeVar, final
+from typing import ParamSpec, TypeAlias, TypeVar, final
 
+from shaped.ir.backend import Kernel
 from shaped.ir.memory import Buffer
-
-if TYPE_CHECKING:
-    from shaped.ir.backend import Kernel
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,9 +56,7 @@ class Staged:
 
     __slots__ = ("run", "stage")
 
-    def __init__(
-        self, stage: Callable[[Sequence[Buffer]], Sequence[Buffer]], run: "Kernel"
-    ) -> None:
+    def __init__(self, stage: Callable[[Sequence[Buffer]], Sequence[Buffer]], run: Kernel) -> None:
         self.stage, self.run = stage, run
 
     def __call__(self, buffers: Sequence[Buffer], numbers: Sequence[float]) -> None:
@@ -78,7 +74,7 @@ class Change:
         self._written: list[None] = []
 
     def write(
-        self, kernel: "Kernel", buffers: Sequence[Buffer], numbers: Sequence[float], in_place: bool
+        self, kernel: Kernel, buffers: Sequence[Buffer], numbers: Sequence[float], in_place: bool
     ) -> None:
         """Run the deciding kernel. If it writes `in_place`, it cannot be left half way."""
         if isinstance(kernel, Staged):

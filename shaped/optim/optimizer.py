@@ -63,6 +63,8 @@ class Optimizer(ABC):
 
     `lr` and the other numeric settings may be changed between steps. `groups` gives some
     parameters settings of their own, and `schedule` multiplies every learning rate.
+
+    This is the type of any optimizer. For a rule of your own, `assign` the parameters.
     """
 
     # With slots, a misspelt setting is an error.
