@@ -22,10 +22,10 @@ _AIMS = 1, 2, 3, 4, 5, 8, 13, 16, 64, 67, 263, 1024, 4099, 70_001
 """Primes, at which rounding shows, and round numbers, for which code has special cases."""
 _LITERALS, _LARGEST_LITERAL = 24, 2**20
 """How many of the model's own numbers are tried as sizes."""
-_CLOSER = 128
+_CLOSER = 64
 """How many sizes in a row are run when one size seems to be rounded or clipped from another."""
-_INEXACT = 180
-"""Of all the fractions that `fitting` tries, 7 / 20 is the last to part from its float: here."""
+_INEXACT = 90, 180
+"""Where `int(0.7 * n)` and `int(0.35 * n)` first part from their fractions. Others do sooner."""
 _MIXES = 4
 """For each dim, how many runs change all dims at once."""
 _RETRIES = 12
@@ -74,7 +74,7 @@ class Survey:
             if name.__name__ in names:
                 start, step = min(self._taken(name)), self._steps[name]
                 self._try_near(name, (n - step for n in self._literals))
-                self._try_near(name, [*range(start, start + _CLOSER * step, step), _INEXACT])
+                self._try_near(name, [*range(start, start + _CLOSER * step, step), *_INEXACT])
         self._vary_together()
 
     def _vary(self, name: Name) -> None:
