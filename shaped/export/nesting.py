@@ -1,13 +1,17 @@
 """The tensors inside a model's arguments and results, and the names that they get in a file."""
 
+import copy
+import dataclasses
 import inspect
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from shaped.errors import ExportError
+from shaped.nn import tree
 from shaped.tensor.value import Value, not_a_tensor
 
 
@@ -25,6 +29,11 @@ class Arguments:
                     self.tensors[_fresh(name, self.tensors)] = leaf
                 elif hasattr(leaf, "__array__") and not isinstance(leaf, np.generic):
                     raise not_a_tensor(op, leaf)
+                elif _hides_a_tensor(leaf):
+                    raise ExportError(
+                        f"{name} is a {type(leaf).__name__}, whose tensors would be baked in. "
+                        "Pass them in a tuple, list, dict or dataclass."
+                    )
 
     def holding(self, tensors: Iterator[Value]) -> tuple[Any, ...]:
         """The same arguments, with other tensors in the places of `self.tensors`."""
@@ -32,8 +41,8 @@ class Arguments:
 
 
 def results(returned: object) -> dict[str, Value]:
-    """The tensors that a model returned: `output`, `output.0`, or a dict's or named tuple's own."""
-    is_keyed = isinstance(returned, dict) or hasattr(returned, "_fields")
+    """The tensors that a model returned: `output`, `output.0`, or by their keys or fields."""
+    is_keyed = isinstance(returned, dict) or hasattr(returned, "_fields") or _is_record(returned)
     found: dict[str, Value] = {}
     for name, leaf in _leaves("" if is_keyed else "output", returned):
         if isinstance(leaf, Value):
@@ -60,9 +69,27 @@ def _fresh(name: str, taken: dict[str, Value]) -> str:
     return name
 
 
+def _is_record(holder: object) -> bool:
+    """Whether it is a dataclass. A module is a part of the model, whatever it is made with."""
+    return dataclasses.is_dataclass(holder) and not isinstance(holder, type | tree.Branch)
+
+
+def _fields(record: Any) -> dict[str, object]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def _hides_a_tensor(leaf: object) -> bool:
+    if isinstance(leaf, tree.Branch) or callable(leaf):
+        return False
+    members = [*leaf] if isinstance(leaf, deque | set) else getattr(leaf, "__dict__", {})
+    return any(isinstance(x, Value) for _, x in _leaves("", members))
+
+
 def _leaves(name: str, holder: Any) -> Iterator[tuple[str, object]]:
     if isinstance(holder, dict):
         members = [*holder.items()]
+    elif _is_record(holder):
+        members = [*_fields(holder).items()]
     elif isinstance(holder, tuple | list):
         members = [*zip(getattr(holder, "_fields", itertools.count()), holder, strict=False)]
     else:
@@ -75,6 +102,11 @@ def _leaves(name: str, holder: Any) -> Iterator[tuple[str, object]]:
 def _rebuilt(holder: Any, tensors: Iterator[Value]) -> object:
     if isinstance(holder, dict):
         return {key: _rebuilt(member, tensors) for key, member in holder.items()}
+    if _is_record(holder):
+        record = copy.copy(holder)
+        for name, member in _fields(holder).items():
+            object.__setattr__(record, name, _rebuilt(member, tensors))  # It may be frozen.
+        return record
     if isinstance(holder, tuple | list):
         members = [_rebuilt(member, tensors) for member in holder]
         return getattr(holder, "_make", type(holder))(members)

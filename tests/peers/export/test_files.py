@@ -1,8 +1,10 @@
 """What is in a file, and that a failed export leaves none."""
 
+import dataclasses
 import errno
 import subprocess
 import sys
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -108,6 +110,16 @@ def test_nested_arguments_and_results_that_repeat(tmp_path):
     assert [*declared(file.graph.input)] == ["pair.0", "pair.1.b", "output"]
     assert [*declared(file.graph.output)] == ["output.0", "output.1.0", "output.1.1", "output.2"]
     file.agrees(lambda p, q, r: (p - q, p - q, r, constant), a, b, b)
+
+
+def test_tensors_in_an_object_are_inputs_or_refused(tmp_path):
+    pair = dataclasses.make_dataclass("Pair", ["a", "b"], frozen=True)
+    a, b = normal(2), normal(2)
+    file = served(tmp_path, lambda p: pair(p.b, p.a * 2), pair(b, a))
+    assert [*declared(file.graph.input), *declared(file.graph.output)] == ["p.a", "p.b", "a", "b"]
+    file.agrees(lambda a, b: (b, a * 2), a, b)
+    with pytest.raises(ExportError, match="p is a SimpleNamespace, whose tensors would be baked"):
+        served(tmp_path, lambda p: p.xs[0], SimpleNamespace(xs=[a]))
 
 
 def test_weights_over_the_limit_go_beside_the_model(tmp_path, monkeypatch):
