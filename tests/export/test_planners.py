@@ -35,4 +35,4 @@ def test_every_op_converts_and_every_converter_has_its_op():
         survey = Survey("onnx", function, example, ())
         assert translate(survey, None).outputs
         seen |= {step.name for step in survey.traces[0].steps}
-    assert NATIVE.keys() - seen <= {"scatter_add"}
+    assert not NATIVE.keys() - seen

@@ -70,8 +70,6 @@ def _flip(graph: Graph, call: Call) -> Converted:
 def _roll(graph: Graph, call: Call) -> Converted:
     (x,), axis = call.inputs, call.axis()
     size = x.shape[axis]
-    if size == 0:
-        return x
     length = graph.size(size)
     length = graph.node("Max", length, graph.size(1)) if may_be_empty([size]) else length
     shift = graph.node("Mod", graph.size(call.setting("shift")), length)
@@ -101,8 +99,6 @@ def _pick(graph: Graph, call: Call) -> Converted:
 
 def _topk(graph: Graph, call: Call) -> Converted:
     (x,), k, largest = call.inputs, call.setting("k"), call.setting("largest")
-    if k == 0:
-        return graph.zeros(call.shape, i64)
     operands = graph.cast(x, x.dtype, roomy(compute_type(x.dtype))), graph.sizes([k])
     return graph.node_with_results(2, "TopK", *operands, axis=call.axis(), largest=int(largest))[1]
 

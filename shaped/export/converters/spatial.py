@@ -23,8 +23,6 @@ def _windows(slides: Slides) -> dict[str, object]:
 def _batched(graph: Graph, call: Call, rank: int, apply: Callable[[str], str]) -> str:
     """`apply`, for an operand with any axes before its last `rank`, where ONNX wants two."""
     x = call.inputs[0]
-    if 0 in call.shape:  # Runtimes stumble over an image without channels.
-        return graph.zeros(call.shape, call.dtype)
     *outer, channels = x.shape[:-rank] or (1,)
     batch, (filters,) = product(outer), call.shape[-rank - 1 : -rank] or (1,)
     y = apply(graph.reshape(x, x.shape, (batch, channels, *x.shape[-rank:])))

@@ -58,6 +58,13 @@ EXACT = [  # Of small multiples of a half, these give such multiples, so any run
     *("X.conv1d(weight(X, 2, X.shape[-2], K), stride=K, padding=K - 1)", "(-X if N == T else X)"),
     "X.conv_transpose2d(weight(X, X.shape[-3], 2, K, K), WINDOW, output_padding=K // 3)",
     *("(X.abs() if N % T == 0 else X)", "(X if N == N else -X)", "X.astype(shaped.f32)"),
+    *(
+        "shaped.cat([X, Y, X], A)",
+        "X.repeat_interleave(K, A)",
+        "X.chunk(K, A)[-1]",
+        "X.ones_like()",
+    ),
+    *("X.sort(A)[0]", "CPU.eye(I)", "X.scatter_add(A, X.argsort(A), X)"),
 ]
 STEPPED = [  # These jump, so their operands must be exact.
     *("X.argmax(A)", "X.argmin()", "X.topk(K, A)[1]", "X.topk(I, A, largest=False)[0]", "X > Y"),
@@ -75,6 +82,7 @@ STEPPED = [  # These jump, so their operands must be exact.
 ]
 SMOOTH = [
     *("X * R", "X + R", "X / N", "X.leaky_relu(R)", "X.mean(A)", "X.mean()", "X.softmax(A)"),
+    *("X.norm(A)", "X.normalize(A)", "CPU.linspace(0, R, I)", "X.clamp(-1, 1).sinh()"),
     *("X.var(A, correction=0)", "X.logsumexp(A)", "X.log_softmax(A)", "X.tanh()", "X.silu()"),
     *("X.avg_pool2d(POOL)", "X.avg_pool2d(POOL, count_include_pad=False)", "X.softplus()"),
     *(
