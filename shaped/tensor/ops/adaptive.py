@@ -7,6 +7,7 @@ from shaped import dims, dtypes
 from shaped.dims import ONE, describe
 from shaped.dtypes import Floating
 from shaped.errors import ShapeError
+from shaped.tensor.observing import observer
 from shaped.tensor.ops import reductions
 from shaped.tensor.ops.arithmetic import add, div, floor_divide, mul, sub
 from shaped.tensor.ops.conversion import astype
@@ -38,9 +39,9 @@ def _means(x: Value, before: int, old: int, after: int, new: int) -> Value:
 
     Window `i` covers the elements that meet [i * old / new, (i + 1) * old / new).
     """
-    if old % new == 0:
+    if new == 1 or (old % new == 0 and not observer().generalizes):
         return reductions.mean(regrouped(x, (before, new, old // new, after)), 2)
-    device, width = x._spec.device, -(-(old + new - math.gcd(old, new)) // new)
+    device, width = x._spec.device, (old + 2 * new - 2) // new  # No window is wider.
     edges = mul(regrouped(arange(device, new), (new, ONE)), old)
     starts, stops = floor_divide(edges, new), floor_divide(add(edges, old + new - 1), new)
     places = add(broadcast_to(arange(device, width), (new, width)), starts)
