@@ -1,6 +1,6 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
-CUDA ?= cuda13
+CUDA ?= cudnn13
 GENERATED = shaped.tensor.methods shaped.tensor.functions shaped.nn.functions
 # Test processes run side by side, so each keeps to one thread in the libraries that we compare with.
 PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(<D)/bin/python -m pytest -n auto --dist loadfile

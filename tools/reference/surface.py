@@ -21,6 +21,7 @@ NAMESPACES = (
     "shaped",
     "shaped.nn",
     "shaped.nn.init",
+    "shaped.nn.ports",
     "shaped.optim",
     "shaped.data",
     "shaped.checkpoint",

@@ -1,14 +1,16 @@
 """What is private though it has no underscore, since other modules of the library use it."""
 
 _BY_CLASS = {
+    "shaped.Device": "backend",
     "shaped.Dim": "conjugate",
     "shaped.One": "conjugate",
     "shaped.Prod": "conjugate factors parts",
     "shaped.Sum": "conjugate factors parts",
     "shaped.backends.Backend": "compile flatten link pool",
-    "shaped.backends.Buffer": "at disown home owner",
+    "shaped.backends.Buffer": "at disown is_pooled owner",
     "shaped.backends.Layout": "permuted reshaped spread",
     "shaped.backends.Map": "loops",
+    "shaped.nn.RMSNorm": "bias",
     "shaped.scalar.Scalar": "expr",
     "shaped.testing.Case": "function oracle order public random result samples slack special takes",
 }
@@ -28,6 +30,7 @@ CONSTRUCTORS = {
     "shaped.backends.Scatter",
     "shaped.data.Batches",
     "shaped.distributed.Group",
+    "shaped.export.Builder",
     "shaped.optim.Optimizer",
     "shaped.scalar.PointwiseOp",
     "shaped.scalar.Scalar",

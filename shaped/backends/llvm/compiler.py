@@ -1,40 +1,40 @@
 """From IR to machine code for this processor. llvmlite is imported with the first kernel."""
 
-import atexit
 import ctypes
 import functools
 import importlib
 import os
-import threading
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from shaped.backends import stored
 from shaped.backends.llvm.builder import Function
 from shaped.backends.llvm.cpython import Embedded
 from shaped.errors import DeviceUnavailable, KernelError
-from shaped.ir.interrupts import uninterrupted
-
-T = TypeVar("T")
+from shaped.ir.exclusion import exclusively
 
 _NAME = "kernel"
 _RECIPE = 1
 """Raise this when `_Engine` compiles the same text in another way, to pass over stored kernels."""
 
-_in_llvm = threading.RLock()
-atexit.register(_in_llvm.acquire)  # So no daemon thread is inside as LLVM's globals are destroyed.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_in_llvm.acquire,
-        after_in_parent=_in_llvm.release,
-        after_in_child=_in_llvm._at_fork_reinit,  # type: ignore[attr-defined]
-    )
-
-
-def _exclusively(work: Callable[[], T]) -> T:
-    """Use LLVM, with no other thread, `fork` or Ctrl-C to find its state half changed."""
-    with _in_llvm:
-        return uninterrupted(work)
+_WITHOUT_AVX512 = "avx512", "avx10", "amx"
+_WITHOUT_AVX2 = (
+    *_WITHOUT_AVX512,
+    "avx2",
+    "avxvnni",
+    "avxifma",
+    "avxneconvert",
+    "vaes",
+    "sha512",
+    "sm4",
+)
+_DISABLED = {
+    "avx512": _WITHOUT_AVX512,
+    "avx2": _WITHOUT_AVX2,
+    "fma": (*_WITHOUT_AVX512, "fma"),
+    "f16c": (*_WITHOUT_AVX512, "f16c"),
+    "avx": (*_WITHOUT_AVX2, "avx", "fma", "f16c", "vpclmulqdq", "sm3", "xop"),
+}
+"""For each word of SHAPED_CPU_DISABLE, how the features start that depend on it."""
 
 
 class Host(NamedTuple):
@@ -66,8 +66,8 @@ class Host(NamedTuple):
 
 @functools.cache
 def host() -> Host:
-    """This processor, less the features that start with any of SHAPED_CPU_DISABLE's words."""
-    return _exclusively(_detect)
+    """This processor, less the features that SHAPED_CPU_DISABLE turns off."""
+    return exclusively(_detect)
 
 
 def _detect() -> Host:
@@ -78,7 +78,12 @@ def _detect() -> Host:
         features = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot list them on some Arm systems. The CPU's name implies them.
         features = {}
-    disabled = tuple(os.environ.get("SHAPED_CPU_DISABLE", "").replace(",", " ").split())
+    words = os.environ.get("SHAPED_CPU_DISABLE", "").replace(",", " ").split()
+    if unknown := set(words) - set(_DISABLED):
+        raise DeviceUnavailable(
+            f"SHAPED_CPU_DISABLE takes {', '.join(_DISABLED)}, not {min(unknown)!r}"
+        )
+    disabled = tuple(start for word in words for start in _DISABLED[word])
     flags = (
         f"{'+' if on and not name.startswith(disabled) else '-'}{name}"
         for name, on in features.items()
@@ -156,6 +161,6 @@ def load(function: Function, *, is_hot: bool = True) -> int:
     One that is not hot, since it only calls those that are, compiles in half the time.
     """
     try:
-        return _exclusively(lambda: _engine().load(function, is_hot))
+        return exclusively(lambda: _engine().load(function, is_hot))
     except RuntimeError as error:
         raise KernelError(f"LLVM refused a kernel: {error}") from error
