@@ -16,11 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shaped import dtypes
+from shaped.autodiff.tape import Node
 from shaped.dims import Shape, describe
 from shaped.dtypes import Dtype, Floating, bool_, f32, i64
-from shaped.errors import DtypeError, ShapeError
+from shaped.errors import DtypeError, ShapeError, TapeError
 from shaped.shapes.axes import MAX_RANK, check_limits
 from shaped.tensor import dlpack
+from shaped.tensor.value import Value
 
 _BUFFERS = (str, bytes, bytearray, memoryview, array.array)
 _PYTHON_TYPES = {bool: np.bool_, int: np.int64, float: np.float64}
@@ -104,6 +106,11 @@ def _joined(items: list[Any], shape: Shape, path: str, depth: int) -> Source:
     whole = Source(shape, [], set())
     for place, item in zip(itertools.product(*map(range, shape)), items, strict=True):
         name = path + "".join(f"[{i}]" for i in place)
+        if isinstance(item, Value) and isinstance(item._history, Node) and not item._history.spent:
+            raise TapeError(
+                f"tensor: {name} is traced, and a copy would lose its gradient. "
+                "Join tensors with shaped.stack, or detach() them."
+            )
         source = read(item, name, depth + len(shape))
         if not any(place):
             first, whole = name, whole._replace(shape=(*shape, *source.shape))

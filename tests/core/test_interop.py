@@ -197,6 +197,14 @@ def test_bad_data(data, dtype, error, wording):
     assert wording in str(caught.value)
 
 
+def test_a_list_of_traced_tensors_does_not_lose_its_gradients():
+    loss = Cpu().ones((2,)).trace().sum()
+    with pytest.raises(shaped.TapeError, match=r"data\[1\] is traced.*shaped\.stack"):
+        Cpu().tensor([0.0, loss])
+    loss.backward()
+    assert Cpu().tensor([0.0, loss]).tolist() == [0, 2]
+
+
 def test_any_byte_but_zero_is_true(dev):
     x = dev.tensor(np.array([2, 0, 255], np.uint8).view(bool))
     assert x.astype(i32).tolist() == (~~x).astype(i32).tolist() == [1, 0, 1]
