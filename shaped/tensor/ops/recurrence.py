@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from shaped import dtypes
 from shaped.autodiff.tape import Node
+from shaped.caching import memoized
 from shaped.composites.assembly import View
 from shaped.dtypes import Dtype, Floating, bool_
 from shaped.formulas import calculus
@@ -105,7 +106,7 @@ def _joined(stretches: Sequence[Value]) -> Value:
     return concat(regrouped(stack(whole), shape), last, 0)
 
 
-@functools.cache
+@memoized()
 def _advance(cell: Cell, dtype: Dtype, masked: bool) -> Scalars:
     """A step. It reads the gates' shares of the input and of the state, the state, and any mask."""
     gates, count = cell.gates, 2 * cell.gates + cell.parts
@@ -116,7 +117,7 @@ def _advance(cell: Cell, dtype: Dtype, masked: bool) -> Scalars:
     return [where(running, *pair) for pair in zip(new, old, strict=True)] if masked else new
 
 
-@functools.cache
+@memoized()
 def _retreat(cell: Cell, dtype: Dtype, masked: bool) -> Scalars:
     """A step back: the gradients of the old state, and then of the gates' shares.
 
