@@ -64,7 +64,7 @@ def _ways(arguments: ast.arguments) -> list[tuple[set[int | str], str | None]]:
     ways += [{x.arg} for x in arguments.kwonlyargs]
     required = [None] * (len(positional) - len(arguments.defaults))
     defaults = [*required, *arguments.defaults, *arguments.kw_defaults]
-    return [(way, x and ast.unparse(x)) for way, x in zip(ways, defaults, strict=True)]
+    return [(way, ast.unparse(x) if x else None) for way, x in zip(ways, defaults, strict=True)]
 
 
 def _accepts(old: ast.arguments, new: ast.arguments) -> bool:
