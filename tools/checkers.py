@@ -27,7 +27,10 @@ def mypy(programs: Sequence[Path], cache: Path, *, plugin: bool) -> Report:
 def daemon(cache: Path, *, plugin: bool) -> Iterator[Callable[[Sequence[Path]], Report]]:
     """A block in which `dmypy` runs, as it does in an editor. It gives a function like `mypy`."""
     folder = _configured(cache, plugin)
-    _run(["mypy.dmypy", "start", "--", *_OPTIONS, "--follow-imports=normal"], folder)
+    _run(
+        ["mypy.dmypy", "start", "--", *_OPTIONS, "--follow-imports=normal", "--no-error-summary"],
+        folder,
+    )
     try:
         yield lambda programs: _report(_run(["mypy.dmypy", "check", *map(str, programs)], folder))
     finally:
