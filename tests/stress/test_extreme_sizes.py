@@ -23,6 +23,7 @@ def ones(*shape):
         (lambda: ones(1, 1, 4, 4).conv2d(ones(1, 1, 3, 3), padding=MOST), ShapeError),
         (lambda: ones(1, 1, 4, 4).conv2d(ones(1, 1, 3, 3), padding=2**28), OutOfMemory),
         (lambda: ones(2**50, 1, 4, 4).conv2d(ones(2, 1, 3, 3)), OutOfMemory),
+        (lambda: ones(2**40).topk(2**39), OutOfMemory),
         (lambda: ones(4, 4).upscale2d(scale_factor=10**8), OutOfMemory),
         (lambda: attention(ones(1, 4), ones(2**56, 4), ones(2**56, 4)), OutOfMemory),
     ],
@@ -37,6 +38,10 @@ def test_an_empty_result_takes_no_time():
     assert ones(many, 0).softmax(1).cumsum(1).shape == (many, 0)
     assert attention(ones(many, 4), ones(4, 4), ones(4, 0)).shape == (many, 0)
     assert ones(0, 1, 2**25, 2**25).conv2d(ones(1, 1, 1, 1)).shape == (0, 1, 2**25, 2**25)
+
+
+def test_a_vast_window_costs_only_what_it_covers():
+    assert ones(4, 4).max_pool2d(MOST, padding=MOST // 2).tolist() == [[1]]
 
 
 def test_an_empty_batch_of_products(dev):
