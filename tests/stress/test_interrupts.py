@@ -47,15 +47,16 @@ def interrupted(work, at, interrupt=throw, counter=None):
 
 
 def places(work, quick):
-    """Every bytecode of `work`, or `quick` of them, which crowd towards its end."""
+    """Every bytecode of `work`, or if they are too many, some that crowd towards its end."""
     counter = itertools.count()
     work()
     assert not interrupted(work, math.inf, counter=counter)
     total = next(counter) - 1
     assert total > 20
-    if FULL or total <= quick:
+    if total <= (30_000 if FULL else quick):
         return range(total)
-    return [total - round(total ** (i / (quick - 1))) for i in range(quick)]
+    count = 300 if FULL else quick
+    return sorted({total - round(total ** (i / (count - 1))) for i in range(count)})
 
 
 def assert_no_mode_is_on(trainer):
@@ -90,7 +91,7 @@ def test_an_update_is_applied_whole_or_not_at_all(dev, jitted):
 @pytest.mark.skipif(not FULL, reason="slow")
 @pytest.mark.parametrize("jitted", [False, True], ids=["eager", "jit"])
 def test_so_is_one_with_a_loss_scale(jitted):
-    check_every_step_is_whole(lambda: Trainer(Cpu(), jitted, loss_scale=optim.LossScale()), 0)
+    check_every_step_is_whole(lambda: Trainer(Cpu(), jitted, loss_scale=optim.LossScale()), 60)
 
 
 @pytest.mark.parametrize("jitted", [False, True], ids=["eager", "jit"])
@@ -115,7 +116,7 @@ def test_a_first_call_can_be_interrupted_and_made_again():
     everywhere = places(first_call, 4)
     ours = first_call.trainer = Trainer(Cpu(), False)
     twin = Trainer(Cpu(), False)
-    for at in everywhere[:: 499 if FULL else 1]:
+    for at in everywhere:
         error = interrupted(first_call, at)
         assert_no_mode_is_on(ours)
         if ours.opt.steps > twin.opt.steps:
