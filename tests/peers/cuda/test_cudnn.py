@@ -150,6 +150,36 @@ def test_attention(methods):
     assert methods == ATTENTION * len(ATTENTIONS)
 
 
+def random_trials(rng):
+    """A convolution, or its transpose, and an attention."""
+
+    def some(low, high, count=None):
+        return rng.integers(low, high + 1, count).tolist()
+
+    (batch, groups, ins, outs), kernel = some(1, 3, 4), some(1, 3, 2)
+    settings = {"stride": some(1, 3, 2), "dilation": some(1, 2, 2), "groups": groups}
+    settings["padding"] = [tuple(some(0, 2, 2)) for _ in kernel]
+    image, dtype = (batch, groups * ins, *some(5, 8, 2)), (f16, bf16, f32, f64)[some(0, 3)]
+    op, weight = shaped.conv2d, (groups * outs, ins, *kernel)
+    if some(0, 1):
+        op, weight = shaped.conv_transpose2d, (groups * ins, outs, *kernel)
+        settings["output_padding"] = [some(0, step - 1) for step in settings["stride"]]
+    yield given(op, **settings), [image, weight, (groups * outs,)], dtype
+
+    lead, queries, keys = some(1, 2, some(0, 3)), some(64, 70), some(2, 80)
+    shapes = shapes_of(lead, queries, keys, 8 * some(1, 2), 8 * some(1, 2))
+    masks = [blinding(*(size if some(0, 2) else 1 for size in (*lead, queries, keys)))]
+    function = given(shaped.attention, causal=bool(some(0, 1)))
+    yield function, shapes, (f16, bf16)[some(0, 1)], *masks[: some(0, 1)]
+
+
+@pytest.mark.skipif(not harness.FULL, reason="takes long")
+def test_random_settings(methods):
+    rng = np.random.default_rng(0)
+    assert_right(fresh(), [trial for _ in range(100) for trial in random_trials(rng)])
+    assert min(Counter(methods).values()) > 50
+
+
 def test_a_query_that_sees_no_key_gives_exact_zeros(methods):
     mask = blinding(64, 72)
     out, dq, *_ = outcome(fresh(), shaped.attention, shapes_of(), bf16, mask)
@@ -158,7 +188,7 @@ def test_a_query_that_sees_no_key_gives_exact_zeros(methods):
     assert not out.numpy()[:, :, blind].any() and not dq.numpy()[:, :, blind].any()
 
 
-def test_heads_are_taken_a_few_at_a_time_where_memory_is_short(methods):
+def test_heads_are_taken_a_few_at_a_time_where_memory_is_short(machine, methods):
     device = fresh(memory_limit=32 * 2 * 64 * 72 * 2)
     assert_right(device, [(shaped.attention, shapes_of(), bf16, blinding(64, 72))])
     assert methods.count("sdpa_backward") == 4

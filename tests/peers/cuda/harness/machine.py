@@ -31,6 +31,8 @@ class Kernel:
 
     def __init__(self, source, symbol):
         self.source, self.symbol = source, symbol
+        self.digest = symbol.rpartition("_")[2]
+        """Kernels that differ only in their names have the same, and are compiled once."""
         self.argument_bytes = int(re.search(r"sizeof\(Arguments\) == (\d+)", source)[1])
         self.thread_limit = int(re.search(r"__launch_bounds__\((\d+)\)", source)[1])
         self.cooperates = "shape.teams" in source
@@ -68,7 +70,8 @@ class Machine:
         return self.launched[self.history[-1]]
 
     def sources_since(self, launch):
-        return [self.launched[symbol].source for symbol in dict.fromkeys(self.history[launch:])]
+        kernels = map(self.launched.get, self.history[launch:])
+        return [*{x.digest: x.source for x in kernels}.values()]
 
     def _build(self, source, *flags):
         built = str(self.folder / f"{next(self._names)}.so")
@@ -97,9 +100,9 @@ class Machine:
         first = 0 if self.last_blocks is None else max(blocks - self.last_blocks, 0)
 
         def run():
-            if kernel.symbol not in self._entries:
+            if kernel.digest not in self._entries:
                 self._compile()
-            entry = self._entries[kernel.symbol]
+            entry = self._entries[kernel.digest]
             problem = self._runtime.launch(
                 entry, arguments, first, blocks, threads, shared, kernel.cooperates
             )
@@ -127,7 +130,8 @@ class Machine:
             self._is_dry = False
 
     def _compile(self):
-        new = [x for x in list(self.launched.values()) if x.symbol not in self._entries]
+        distinct = {x.digest: x for x in list(self.launched.values())}
+        new = [x for digest, x in distinct.items() if digest not in self._entries]
         source = self.folder / "kernels.cpp"
         source.write_text(
             "".join(
@@ -137,4 +141,4 @@ class Machine:
             )
         )
         library = ctypes.CDLL(self._build(source, *_KERNEL_FLAGS, self._runtime._name))
-        self._entries |= {x.symbol: library[f"enter_{x.symbol}"] for x in new}
+        self._entries |= {x.digest: library[f"enter_{x.symbol}"] for x in new}

@@ -5,7 +5,7 @@ samples, and every third is also run in all layouts and one more dtype, each tak
 """
 
 import functools
-import os
+import re
 from dataclasses import replace
 
 from shaped import Cuda, dtypes, testing
@@ -15,7 +15,7 @@ from tests.peers.cuda.compiling import compile_all
 CASES = testing.cases()
 GROUPS = 3
 """The cases of a group are compiled together. Each has a file, so that they run in parallel."""
-FULL = harness.ON_GPU or os.environ.get("SHAPED_TEST_DEPTH") == "full"
+_compiled = set()
 
 
 def check(make_device, position):
@@ -26,7 +26,7 @@ def check(make_device, position):
 
 def _check(device, position):
     case = CASES[position]
-    if FULL:
+    if harness.FULL:
         testing.check(device, case)
         return
     taken = [dtype for dtype in dtypes.ALL if issubclass(dtype, case.takes)]
@@ -41,5 +41,7 @@ def check_on_the_harness_and_under_nvrtc(machine, group):
     for make_device in (functools.cache(harness.rehearsal), Cuda):
         for position in range(group, len(CASES), GROUPS):
             check(make_device, position)
-    for image in compile_all(machine.sources_since(before), "--Ofast-compile=max"):
-        assert all(x.encode() in image for x in set(machine.history[before:]))
+    new = [x for x in machine.sources_since(before) if x not in _compiled]
+    for image in compile_all(new, "--Ofast-compile=max"):
+        assert all(re.search(r"(?m)^(shaped_\w+)\(", x)[1].encode() in image for x in new)
+    _compiled.update(new)
