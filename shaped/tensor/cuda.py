@@ -10,7 +10,7 @@ from shaped.backends.cuda import INSTALL
 from shaped.dtypes import Dtype, Floating, bf16
 from shaped.errors import DeviceUnavailable
 from shaped.result import twin
-from shaped.shapes.axes import check_limits
+from shaped.shapes.axes import check_limits, is_index
 from shaped.tensor import arrays, dlpack
 from shaped.tensor.device import Device
 from shaped.tensor.observing import observer
@@ -70,11 +70,12 @@ class Cuda(Device["Cuda"]):
             ("index", index),
             ("memory_limit", 0 if memory_limit is None else memory_limit),
         ):
-            if type(value) is bool or not isinstance(value, int) or value < 0:
+            if not is_index(value) or int(value) < 0:
                 raise ValueError(f"Cuda: {name} must be an int of at least 0, not {value!r}")
         # A limit is a budget of its own. Without one, equal settings share plans and memory.
-        make = _shared if memory_limit is None else _create
-        return make(int(index), memory_limit, bool(tf32), bool(cudnn))
+        if memory_limit is None:
+            return _shared(int(index), None, bool(tf32), bool(cudnn))
+        return _create(int(index), int(memory_limit), bool(tf32), bool(cudnn))
 
     def __init__(
         self,

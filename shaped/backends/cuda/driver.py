@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from shaped.backends.cuda import INSTALL
 from shaped.errors import DeviceError, DeviceUnavailable, KernelError, OutOfMemory
+from shaped.ir.interrupts import uninterrupted
 from shaped.ir.memory import Block
 
 _OUT_OF_MEMORY, _OLD_DRIVER, _NO_DEVICE = 2, 35, 100
@@ -224,12 +225,17 @@ class Gpu:
 
         That is a stream of its own, so that other threads' work stays out of the graph.
         """
-        with self.lock, self.current():
+
+        def capture() -> cuda.Graph:
             self._recorder.begin_capture()
             try:
                 queue_work(self._recorder.ptr)
             finally:
                 graph = self._recorder.end_capture()
+            return graph
+
+        with self.lock, self.current():
+            graph = uninterrupted(capture)  # A capture that was left open would fail all others.
 
         def replay() -> None:
             with self.current():

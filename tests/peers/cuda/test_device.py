@@ -10,11 +10,13 @@ import shaped
 from shaped import Cpu, Cuda, Err, Ok, bf16, f32, nn
 from shaped.backends.cuda import driver
 from shaped.errors import BadIndex
+from shaped.ir.layout import Layout
 from tests.peers.cuda.harness import bindings
 
 
 def test_equal_settings_give_one_device(gpu):
     assert gpu is Cuda(0) is shaped.device("cuda") is shaped.device("cuda:0") is shaped.device()
+    assert Cuda(np.int64(0)) is gpu
     assert pickle.loads(pickle.dumps(gpu)) is copy.deepcopy(gpu) is gpu
     limited = Cuda(memory_limit=1 << 20, tf32=True)
     assert limited is not Cuda(memory_limit=1 << 20, tf32=True)
@@ -97,11 +99,13 @@ def test_an_array_may_change_once_it_is_uploaded(gpu, count):
 
 @pytest.mark.parametrize("nbytes", [100, 64 << 20])
 def test_a_page_locked_array_may_change_too(gpu, nbytes):
-    array = np.frombuffer(driver.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+    memory = driver.cuda.alloc_pinned_memory(nbytes)
+    array = np.frombuffer(memory, np.uint8, nbytes)
     array[...] = 1
-    x = gpu.tensor(array)
+    buffer = gpu.backend.pool.allocate(nbytes)
+    gpu.backend.upload(array, buffer)
     array[...] = 2
-    assert x.numpy().max() == 1
+    assert gpu.backend.download(buffer, Layout.dense(shaped.u8, (nbytes,))).max() == 1
 
 
 def test_views_download_with_and_without_spare_memory(gpu):

@@ -286,6 +286,7 @@ cuda = SimpleNamespace(
     MemoryPointer=MemoryPointer,
     alloc_pinned_memory=alloc_pinned_memory,
     Event=Event,
+    Graph=Graph,
     Stream=Stream,
     Module=Module,
 )
