@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, final
 
 from shaped import dtypes
 from shaped.backends.cuda import INSTALL
+from shaped.dims import is_index
 from shaped.dtypes import Dtype, Floating, bf16
 from shaped.errors import DeviceUnavailable
 from shaped.result import twin
-from shaped.shapes.axes import check_limits, is_index
+from shaped.shapes.axes import check_limits
 from shaped.tensor import arrays, dlpack
 from shaped.tensor.device import Device
 from shaped.tensor.observing import observer
