@@ -7,7 +7,7 @@
 
 from collections.abc import Callable, Sequence
 from types import EllipsisType
-from typing import Any, Literal, TypeVar, Union, overload
+from typing import Any, Literal, Never, TypeVar, Union, overload
 from numpy.typing import NDArray
 from typing_extensions import deprecated
 from shaped.dims import One, Prod, Sum
@@ -4114,12 +4114,16 @@ def one_hot(x: Tensor[tuple[*R], I, D], /, classes: L0, dtype: type[E2]) -> Tens
 @overload
 def one_hot(x: Tensor[tuple[*R], I, D], /, classes: L0) -> Tensor[tuple[*R, L0], i64, D]: ...
 @overload
+def one_hot(x: Tensor[tuple[*R], I, D], /, classes: Never, dtype: type[i64] = ...) -> Never: ...
+@overload
 def try_one_hot(x: Unranked[I, D], /, classes: int, dtype: type[DType] = ...) -> Result[Tensor[tuple[int, ...], E2, D]]:
     """`one_hot`, returning a device failure as an `Err`."""
 @overload
 def try_one_hot(x: Tensor[tuple[*R], I, D], /, classes: L0, dtype: type[E2]) -> Result[Tensor[tuple[*R, L0], E2, D]]: ...
 @overload
 def try_one_hot(x: Tensor[tuple[*R], I, D], /, classes: L0) -> Result[Tensor[tuple[*R, L0], i64, D]]: ...
+@overload
+def try_one_hot(x: Tensor[tuple[*R], I, D], /, classes: Never, dtype: type[i64] = ...) -> Result[Never]: ...
 @overload
 def sort(x: Unranked[N, D], /, axis: int | type[int] = -1, *, descending: bool = False) -> tuple[Tensor[tuple[int, ...], N, D], Tensor[tuple[int, ...], i64, D]]:
     """The elements of an axis in order, and their indices, which are `argsort`'s."""

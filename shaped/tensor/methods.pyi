@@ -7,7 +7,7 @@
 
 from collections.abc import Callable, Sequence
 from types import EllipsisType
-from typing import Any, Generic, Literal, SupportsIndex, TypeVar, Union, overload
+from typing import Any, Generic, Literal, Never, SupportsIndex, TypeVar, Union, overload
 from numpy.typing import NDArray
 from typing_extensions import deprecated
 from shaped.dims import Dim, One, Prod, Sum
@@ -4970,12 +4970,16 @@ class TensorMethods(Value, Generic[S, E, D]):
     @overload
     def one_hot(self: Tensor[tuple[*R], Integer, D], /, classes: L0) -> Tensor[tuple[*R, L0], i64, D]: ...
     @overload
+    def one_hot(self: Tensor[tuple[*R], Integer, D], /, classes: Never, dtype: type[i64] = ...) -> Never: ...
+    @overload
     def try_one_hot(self: Unranked[Integer, D], /, classes: int, dtype: type[DType] = ...) -> Result[Tensor[S, E2, D]]:
         """`one_hot`, returning a device failure as an `Err`."""
     @overload
     def try_one_hot(self: Tensor[tuple[*R], Integer, D], /, classes: L0, dtype: type[E2]) -> Result[Tensor[tuple[*R, L0], E2, D]]: ...
     @overload
     def try_one_hot(self: Tensor[tuple[*R], Integer, D], /, classes: L0) -> Result[Tensor[tuple[*R, L0], i64, D]]: ...
+    @overload
+    def try_one_hot(self: Tensor[tuple[*R], Integer, D], /, classes: Never, dtype: type[i64] = ...) -> Result[Never]: ...
     @overload
     def sort(self: Unranked[Number, D], /, axis: int | type[int] = -1, *, descending: bool = False) -> tuple[Tensor[S, E, D], Tensor[S, i64, D]]:
         """The elements of an axis in order, and their indices, which are `argsort`'s."""
@@ -8093,6 +8097,8 @@ class DeviceMethods(Place, Generic[D]):
     @overload
     def zeros(device, /, shape: list[int]) -> Tensor[tuple[int, ...], f32, D]: ...
     @overload
+    def zeros(device, /, shape: Never, dtype: type[f32] = ...) -> Never: ...
+    @overload
     def try_zeros(device, /, shape: tuple[()], dtype: type[E2]) -> Result[Tensor[tuple[()], E2, D]]:
         """`zeros`, returning a device failure as an `Err`."""
     @overload
@@ -8129,6 +8135,8 @@ class DeviceMethods(Place, Generic[D]):
     def try_zeros(device, /, shape: list[int], dtype: type[E2]) -> Result[Tensor[tuple[int, ...], E2, D]]: ...
     @overload
     def try_zeros(device, /, shape: list[int]) -> Result[Tensor[tuple[int, ...], f32, D]]: ...
+    @overload
+    def try_zeros(device, /, shape: Never, dtype: type[f32] = ...) -> Result[Never]: ...
     @_same_as(zeros)
     def ones(*args: Any, **kwargs: Any) -> Any:
         """A tensor of ones."""
@@ -8173,6 +8181,8 @@ class DeviceMethods(Place, Generic[D]):
     @overload
     def full(device, /, shape: list[int], value: float) -> Tensor[tuple[int, ...], f32, D]: ...
     @overload
+    def full(device, /, shape: Never, value: float, dtype: type[f32] = ...) -> Never: ...
+    @overload
     def try_full(device, /, shape: tuple[()], value: float, dtype: type[E2]) -> Result[Tensor[tuple[()], E2, D]]:
         """`full`, returning a device failure as an `Err`."""
     @overload
@@ -8209,6 +8219,8 @@ class DeviceMethods(Place, Generic[D]):
     def try_full(device, /, shape: list[int], value: float, dtype: type[E2]) -> Result[Tensor[tuple[int, ...], E2, D]]: ...
     @overload
     def try_full(device, /, shape: list[int], value: float) -> Result[Tensor[tuple[int, ...], f32, D]]: ...
+    @overload
+    def try_full(device, /, shape: Never, value: float, dtype: type[f32] = ...) -> Result[Never]: ...
     @overload
     def uniform(device, /, shape: tuple[()], dtype: type[F], *, low: float = 0.0, high: float = 1.0) -> Tensor[tuple[()], F, D]:
         """Random numbers, uniform in [low, high)."""
@@ -8247,6 +8259,8 @@ class DeviceMethods(Place, Generic[D]):
     @overload
     def uniform(device, /, shape: list[int], *, low: float = 0.0, high: float = 1.0) -> Tensor[tuple[int, ...], f32, D]: ...
     @overload
+    def uniform(device, /, shape: Never, dtype: type[f32] = ..., *, low: float = 0.0, high: float = 1.0) -> Never: ...
+    @overload
     def try_uniform(device, /, shape: tuple[()], dtype: type[F], *, low: float = 0.0, high: float = 1.0) -> Result[Tensor[tuple[()], F, D]]:
         """`uniform`, returning a device failure as an `Err`."""
     @overload
@@ -8283,6 +8297,8 @@ class DeviceMethods(Place, Generic[D]):
     def try_uniform(device, /, shape: list[int], dtype: type[F], *, low: float = 0.0, high: float = 1.0) -> Result[Tensor[tuple[int, ...], F, D]]: ...
     @overload
     def try_uniform(device, /, shape: list[int], *, low: float = 0.0, high: float = 1.0) -> Result[Tensor[tuple[int, ...], f32, D]]: ...
+    @overload
+    def try_uniform(device, /, shape: Never, dtype: type[f32] = ..., *, low: float = 0.0, high: float = 1.0) -> Result[Never]: ...
     @overload
     def normal(device, /, shape: tuple[()], dtype: type[F], *, mean: float = 0.0, std: float = 1.0) -> Tensor[tuple[()], F, D]:
         """Random numbers, normally distributed."""
@@ -8321,6 +8337,8 @@ class DeviceMethods(Place, Generic[D]):
     @overload
     def normal(device, /, shape: list[int], *, mean: float = 0.0, std: float = 1.0) -> Tensor[tuple[int, ...], f32, D]: ...
     @overload
+    def normal(device, /, shape: Never, dtype: type[f32] = ..., *, mean: float = 0.0, std: float = 1.0) -> Never: ...
+    @overload
     def try_normal(device, /, shape: tuple[()], dtype: type[F], *, mean: float = 0.0, std: float = 1.0) -> Result[Tensor[tuple[()], F, D]]:
         """`normal`, returning a device failure as an `Err`."""
     @overload
@@ -8358,35 +8376,49 @@ class DeviceMethods(Place, Generic[D]):
     @overload
     def try_normal(device, /, shape: list[int], *, mean: float = 0.0, std: float = 1.0) -> Result[Tensor[tuple[int, ...], f32, D]]: ...
     @overload
+    def try_normal(device, /, shape: Never, dtype: type[f32] = ..., *, mean: float = 0.0, std: float = 1.0) -> Result[Never]: ...
+    @overload
     def arange(device, /, size: L0, dtype: type[N]) -> Tensor[tuple[L0], N, D]:
         """0, 1, ..., size - 1, along an axis that has the name of `size`."""
     @overload
     def arange(device, /, size: L0) -> Tensor[tuple[L0], i64, D]: ...
+    @overload
+    def arange(device, /, size: Never, dtype: type[i64] = ...) -> Never: ...
     @overload
     def try_arange(device, /, size: L0, dtype: type[N]) -> Result[Tensor[tuple[L0], N, D]]:
         """`arange`, returning a device failure as an `Err`."""
     @overload
     def try_arange(device, /, size: L0) -> Result[Tensor[tuple[L0], i64, D]]: ...
     @overload
+    def try_arange(device, /, size: Never, dtype: type[i64] = ...) -> Result[Never]: ...
+    @overload
     def linspace(device, /, start: float, end: float, steps: L0, dtype: type[F]) -> Tensor[tuple[L0], F, D]:
         """Evenly spaced numbers from `start` to `end`, along an axis that has the name of `steps`."""
     @overload
     def linspace(device, /, start: float, end: float, steps: L0) -> Tensor[tuple[L0], f32, D]: ...
+    @overload
+    def linspace(device, /, start: float, end: float, steps: Never, dtype: type[f32] = ...) -> Never: ...
     @overload
     def try_linspace(device, /, start: float, end: float, steps: L0, dtype: type[F]) -> Result[Tensor[tuple[L0], F, D]]:
         """`linspace`, returning a device failure as an `Err`."""
     @overload
     def try_linspace(device, /, start: float, end: float, steps: L0) -> Result[Tensor[tuple[L0], f32, D]]: ...
     @overload
+    def try_linspace(device, /, start: float, end: float, steps: Never, dtype: type[f32] = ...) -> Result[Never]: ...
+    @overload
     def eye(device, /, size: L0, dtype: type[E2]) -> Tensor[tuple[L0, L0], E2, D]:
         """The identity matrix. Both of its axes have the name of `size`."""
     @overload
     def eye(device, /, size: L0) -> Tensor[tuple[L0, L0], f32, D]: ...
     @overload
+    def eye(device, /, size: Never, dtype: type[f32] = ...) -> Never: ...
+    @overload
     def try_eye(device, /, size: L0, dtype: type[E2]) -> Result[Tensor[tuple[L0, L0], E2, D]]:
         """`eye`, returning a device failure as an `Err`."""
     @overload
     def try_eye(device, /, size: L0) -> Result[Tensor[tuple[L0, L0], f32, D]]: ...
+    @overload
+    def try_eye(device, /, size: Never, dtype: type[f32] = ...) -> Result[Never]: ...
     @overload
     def randint(device, /, low: int, high: int, shape: tuple[()], dtype: type[I]) -> Tensor[tuple[()], I, D]:
         """Random integers in [low, high). Each is a remainder of 63 random bits."""
@@ -8425,6 +8457,8 @@ class DeviceMethods(Place, Generic[D]):
     @overload
     def randint(device, /, low: int, high: int, shape: list[int]) -> Tensor[tuple[int, ...], i64, D]: ...
     @overload
+    def randint(device, /, low: int, high: int, shape: Never, dtype: type[i64] = ...) -> Never: ...
+    @overload
     def try_randint(device, /, low: int, high: int, shape: tuple[()], dtype: type[I]) -> Result[Tensor[tuple[()], I, D]]:
         """`randint`, returning a device failure as an `Err`."""
     @overload
@@ -8461,6 +8495,8 @@ class DeviceMethods(Place, Generic[D]):
     def try_randint(device, /, low: int, high: int, shape: list[int], dtype: type[I]) -> Result[Tensor[tuple[int, ...], I, D]]: ...
     @overload
     def try_randint(device, /, low: int, high: int, shape: list[int]) -> Result[Tensor[tuple[int, ...], i64, D]]: ...
+    @overload
+    def try_randint(device, /, low: int, high: int, shape: Never, dtype: type[i64] = ...) -> Result[Never]: ...
     def randperm(device, /, size: L0) -> Tensor[tuple[L0], i64, D]:
         """0, 1, ..., size - 1 in a random order, in `i64`. The axis has the name of `size`."""
     def try_randperm(device, /, size: L0) -> Result[Tensor[tuple[L0], i64, D]]:

@@ -37,7 +37,19 @@ def overloads(op: Op, home: Home) -> list[Overload]:
         cases = [case for case in cases if case.parameters[first] not in _NUMBERS]
     if op.unknown_rank and home is not DEVICE:
         cases = _with_unknown_rank(cases, signature, home)
+    cases += _for_stubtest(cases, signature)
     return [_overload(op, signature, case, home) for case in cases]
+
+
+def _for_stubtest(cases: list[Case], signature: inspect.Signature) -> list[Case]:
+    """A case that takes no call, and gives the default dtype a type, if the others leave it out."""
+    last = next((x for x in reversed(cases) if x.parameters.get("dtype") == OMITTED), None)
+    if last is None:
+        return []
+    *_, sized = (name for name in last.parameters if name != "dtype")
+    usual = Default(f"type[{signature.parameters['dtype'].default.__name__}]")
+    parameters = last.parameters | {sized: "Never", "dtype": usual}
+    return [Case("Never", **parameters)]  # type: ignore[arg-type]
 
 
 def _with_unknown_rank(cases: list[Case], signature: inspect.Signature, home: Home) -> list[Case]:
