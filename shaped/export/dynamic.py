@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from shaped import dims
-from shaped.dims import Dim, Name, Prod, Shape
+from shaped.dims import Dim, Name, Prod, Shape, is_index
 from shaped.errors import ExportError
-from shaped.shapes.axes import is_index
 
 Dynamic: TypeAlias = (
     type[Dim] | Iterable[type[Dim]] | Mapping[type[Dim], tuple[int, int] | tuple[int, int, int]]

@@ -11,7 +11,7 @@ _DEPTH = 2
 
 
 @contextlib.contextmanager
-def collected() -> Iterator[list[int]]:
+def collected(*, wanted: bool) -> Iterator[list[int]]:
     """A list that gets the numbers of the functions that run in a block, the likeliest first."""
     found: list[int] = []
     depths: dict[int, int] = {}
@@ -32,7 +32,7 @@ def collected() -> Iterator[list[int]]:
                 note(value, 1)
 
     before = sys.getprofile()
-    if before is not None and not callable(before):  # A profiler in C could not be put back.
+    if not wanted or not (before is None or callable(before)):  # One in C could not be put back.
         yield found
         return
     sys.setprofile(returned)

@@ -1,6 +1,5 @@
 """Running a model at many sizes of its dynamic dims, to learn what depends on them."""
 
-import contextlib
 import math
 import random
 from collections.abc import Callable, Collection, Iterable
@@ -42,7 +41,7 @@ class Survey:
         tensors = self.arguments.tensors
         self.spans = spans(op, dynamic, {label: x._spec.shape for label, x in tensors.items()})
         self._example = {name: span.example for name, span in self.spans.items()}
-        with literals.collected() if self.spans else contextlib.nullcontext([]) as numbers:
+        with literals.collected(wanted=bool(self.spans)) as numbers:
             self._first = record(model, self.arguments, tensors.values())
         self._literals = [n for n in numbers if 4 < n <= _LARGEST_LITERAL][:_LITERALS]
         self._outline = self._first.outline()

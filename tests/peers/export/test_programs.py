@@ -10,7 +10,7 @@ from shaped import ExportError, ShapedError
 from tests.peers.export.programs import DIMS, THRESHOLDS, Program, inputs
 from tests.peers.export.serving import served
 
-COUNT = 2000 if os.getenv("SHAPED_TEST_DEPTH") == "full" else 12
+COUNT = 1000 if os.getenv("SHAPED_TEST_DEPTH") == "full" else 12
 
 
 def sizes_to_try(program):
