@@ -143,7 +143,7 @@ CASES = [
         Sample(_CUBE, 2).raises(IndexError, "index 2 is out of range for axis 0 (Batch=2)"),
         Sample(_CUBE, (0, 0, 0, 0)).raises(ShapeError, "too many indices"),
         Sample(_CUBE, np.s_[::0]).raises(ShapeError, "step cannot be 0"),
-        Sample(_CUBE, Data.index(2, below=2)).raises(TypeError, "use take, pick, gather"),
+        Sample(_CUBE, Data.index(2, below=2)).raises(TypeError, "pick or gather"),
         Sample(_CUBE, Seq).raises(TypeError, "Seq is a name"),
         Sample(_CUBE, 0.5).raises(TypeError, "an index is an int"),
         function=operator.getitem,
