@@ -50,7 +50,10 @@ def test_every_activation_builds(case, tmp_path):
     built(tmp_path, function, tuple(trial.tensors(shaped.Cpu(native=False))))
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.op != "astype"], ids=repr)
+REFUSED = "astype", "scatter_add", "index_add"  # See test_refusals.
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.op not in REFUSED], ids=repr)
 def test_every_op_is_parsed(case, parsed):
     function, trial = first_call(case)
     parsed(function, tuple(trial.tensors(shaped.Cpu(native=False))))
@@ -120,6 +123,7 @@ def test_tf32_only_if_it_is_asked_for(tf32, tmp_path, monkeypatch):
     [
         (lambda x: x.astype(f64).exp().astype(f16), {}, "no f64, which astype_0 is"),
         (lambda x: x.astype(shaped.i32).max_pool2d((1, 2)), {}, "no f64, which max_pool2d_0"),
+        (lambda x: x.scatter_add(1, x.astype(shaped.i64) * 0, x), {}, "Unsupported reduction"),
         (shaped.relu, {"dynamic": (Batch,)}, r"needs a range.*\{Batch: \(1, 64\)\}"),
         (lambda x: x.topk(4000)[1], {}, "TensorRT cannot (read|build).*3840"),
     ],
