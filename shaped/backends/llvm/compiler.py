@@ -106,6 +106,13 @@ class _Engine:
         triple, cpu, features = host()
         from llvmlite import binding as llvm
 
+        try:
+            llvm.check_jit_execution()  # Or the first kernel would crash.
+        except OSError as error:
+            raise DeviceUnavailable(
+                f"Cpu() runs code that it builds, which this system forbids: {error}. "
+                "Use Cpu(native=False)."
+            ) from error
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         target = llvm.Target.from_triple(triple)
@@ -116,6 +123,8 @@ class _Engine:
         bits = 8 * host().vector_bytes
         self.attributes = f'\nattributes #0 = {{ nounwind "prefer-vector-width"="{bits}" }}'
         self.addresses: dict[str, int] = {}
+        self.objects: list[bytes] = []  # LLVM keeps each object file, and may not have copied it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.objects))
 
     def load(self, function: Function, is_hot: bool) -> int:
         from llvmlite import binding as llvm
@@ -127,6 +136,7 @@ class _Engine:
             build = functools.partial(self.compile, text, symbol, is_hot)
             # What holds this process's addresses is of no use to another.
             code = build() if isinstance(function, Embedded) else stored.code("cpu", digest, build)
+            self.objects.append(code)
             self.jit.add_object_file(llvm.ObjectFileRef.from_data(code))
             self.jit.finalize_object()
             self.addresses[digest] = self.jit.get_function_address(symbol)

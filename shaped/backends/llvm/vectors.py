@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Sequence
 
 from shaped.backends.llvm import compiler
-from shaped.backends.llvm.builder import I32, VOID, Function, Type, Value
+from shaped.backends.llvm.builder import VOID, Function, Type, Value
 from shaped.dtypes import Dtype, bf16, bool_, f16, f32, f64
 from shaped.errors import KernelError
 
@@ -83,7 +83,7 @@ def read(
     verb, place = ("load", address) if access is Access.ADJACENT else ("gather", address + offsets)
     name = f"llvm.masked.{verb}.{kind.suffix}.{place.type.suffix}"
     lanes = mask or f.constant(1, kind.of("i1"))
-    return f.call(name, kind, place, f.constant(1, I32), lanes, f.constant(0, kind))
+    return f.call(name, kind, place, lanes, f.constant(0, kind))
 
 
 def write(
@@ -102,9 +102,7 @@ def write(
             ("store", address) if access is Access.ADJACENT else ("scatter", address + offsets)
         )
         name = f"llvm.masked.{verb}.{value.type.suffix}.{place.type.suffix}"
-        f.call(
-            name, VOID, value, place, f.constant(1, I32), mask or f.constant(1, value.type.of("i1"))
-        )
+        f.call(name, VOID, value, place, mask or f.constant(1, value.type.of("i1")))
 
 
 def prefetch(address: Value, nbytes: int) -> None:

@@ -1,4 +1,4 @@
-"""SHAPED_CPU_DISABLE. LLVM aborts on an instruction whose prerequisite is turned off."""
+"""Hosts that offer less. LLVM aborts on an instruction whose prerequisite is turned off."""
 
 import pytest
 
@@ -18,3 +18,12 @@ def test_an_unknown_word_is_refused(monkeypatch):
     monkeypatch.setenv("SHAPED_CPU_DISABLE", "avx512,sse")
     with pytest.raises(DeviceUnavailable, match="not 'sse'"):
         compiler.host.__wrapped__()
+
+
+def test_a_system_that_forbids_generated_code_is_named(monkeypatch):
+    def forbid():
+        raise OSError(13, "cannot allocate executable memory")
+
+    monkeypatch.setattr("llvmlite.binding.check_jit_execution", forbid)
+    with pytest.raises(DeviceUnavailable, match=r"forbids.*native=False"):
+        compiler._Engine()
