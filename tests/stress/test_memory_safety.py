@@ -100,3 +100,9 @@ threading.Thread(target=work).start()
     done = python("-c", script)
     assert done.returncode == 0, done.stderr
     assert float(done.stdout) == pytest.approx(2 * 27 * 28 * 28 / 16)
+
+
+def test_a_product_of_empty_batches_describes_no_matrix_beyond_its_buffer():
+    dev = Guarded(1, "end", True)
+    assert (dev.ones((0, 3, 16)) @ dev.ones((0, 16, 49))).numpy().shape == (0, 3, 49)
+    dev.synchronize()
