@@ -1,4 +1,5 @@
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,8 +8,14 @@ import shaped
 
 @pytest.fixture
 def no_cupy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    for name in [name for name in sys.modules if name.startswith("shaped.backends.cuda.")]:
+    def find_spec(name, path, target=None):
+        if name == "cupy":
+            raise ModuleNotFoundError("No module named 'cupy'", name=name)
+
+    monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=find_spec), *sys.meta_path])
+    for name in [
+        name for name in sys.modules if name.startswith(("cupy", "shaped.backends.cuda."))
+    ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setattr("shaped.tensor.cuda._shared", shaped.tensor.cuda._create)
 

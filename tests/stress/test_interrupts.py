@@ -1,6 +1,7 @@
 """Ctrl-C, between any two bytecodes of a step."""
 
 import contextlib
+import gc
 import itertools
 import math
 import signal
@@ -13,6 +14,14 @@ from shaped import Cpu, f32, f64, nn, optim
 from shaped.backends.numpy import NumpyBackend
 from shaped.tensor import observing
 from tests.stress.trainer import FULL, Trainer
+
+
+@pytest.fixture(autouse=True)
+def _no_collector():
+    """A collection runs other libraries' callbacks, which would add bytecodes, or swallow one."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def throw():
@@ -70,7 +79,10 @@ def check_every_step_is_whole(make, quick, interrupt=throw):
     for trainer in scout, ours, twin, scout, ours, twin:
         trainer.seeded_step()
     outcomes = set()
-    for at in places(scout.seeded_step, quick):
+    planned = places(scout.seeded_step, quick)
+    # A step that finds less memory in the pool takes more bytecodes than the scout's did.
+    further = range(planned[-1], 3 * planned[-1], 25)
+    for at in itertools.chain(planned, (x for x in further if (True, True) not in outcomes)):
         error = interrupted(ours.seeded_step, at, interrupt)  # A notebook keeps the traceback.
         assert_no_mode_is_on(ours)
         applied = ours.opt.steps > twin.opt.steps
