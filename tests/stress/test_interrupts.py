@@ -96,8 +96,10 @@ def check_every_step_is_whole(make, quick, interrupt=throw):
 
 @pytest.mark.parametrize("jitted", [False, True], ids=["eager", "jit"])
 def test_an_update_is_applied_whole_or_not_at_all(dev, jitted):
-    quick = 60 if dev is Cpu() else 8
-    check_every_step_is_whole(lambda: Trainer(dev, jitted, norm=jitted), quick)
+    native = dev is Cpu()
+    # It has a pool of its own. A miss in the shared one takes longer with each earlier test.
+    own = Cpu(native=native, memory_limit=1 << 30)
+    check_every_step_is_whole(lambda: Trainer(own, jitted, norm=jitted), 60 if native else 8)
 
 
 @pytest.mark.skipif(not FULL, reason="slow")
