@@ -82,9 +82,9 @@ def images(
     )
     assert_type(body(x), Float[N, C, H, W])
     assert_type(body(sized), Float[N, C, int, int])
-    assert_type(
-        nn.LayerNorm((a, 8, 8))(nn.LayerNorm((8,))(sized)), Float[N, A, Literal[8], Literal[8]]
-    )
+    assert_type(nn.LayerNorm(x.shape[1:])(x), Float[N, A, H, W])
+    planes = nn.LayerNorm((a, 8, 8))  # pyright widens a literal in a tuple to int.
+    assert_type(planes(nn.LayerNorm((8,))(sized)), Float[N, A, Literal[8], Literal[8]])  # pyright: ignore
     assert_type(body.try_forward(sized), Result[Float[N, C, int, int]])
     assert_type((pool >> relu >> pool)(x), Float[N, A, H, W])
     assert_type((conv >> pool >> nn.Flatten(b) >> bc)(x), Float[N, C])
