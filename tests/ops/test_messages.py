@@ -42,7 +42,7 @@ def test_an_op_that_is_given_an_array_names_itself(name):
         (lambda: x[x > 0], TypeError, "Use masked_fill or where"),
         (lambda: x[[0, 1]], TypeError, r"take\(axis, device.tensor"),
         (lambda: x[:, None] + x[None], ShapeError, "stretch one with broadcast_to"),
-        (lambda: x * np.timedelta64(2), TypeError, "not timedelta64"),
+        (lambda: x * np.timedelta64(2, "s"), TypeError, "not timedelta64"),
         (lambda: x * 10**400, DtypeError, "too large"),
         (lambda: x.reshape((2**62,) * 100_000), ShapeError, "rank 100000 is over"),
         (lambda: x.broadcast_to((2**62,) * 100_000), ShapeError, "rank 100000 is over"),

@@ -58,6 +58,8 @@ def is_true_of(value, annotation):
         return is_true_of(value.unwrap(), typing.get_args(arguments[0])[0])
     if isinstance(value, Dim) and origin is not None:  # A `Sum` or `Prod`.
         return isinstance(value, origin) and len(value.parts) == len(arguments)
+    if hasattr(origin, "__value__"):  # An alias made by `type`, as newer NumPy's NDArray is.
+        origin = typing.get_origin(origin.__value__)
     return annotation is typing.Any or isinstance(value, origin or annotation)
 
 
