@@ -7,10 +7,9 @@ from contextvars import ContextVar
 from typing import final
 
 from shaped.backends.numpy import NumpyBackend
-from shaped.dims import is_index
 from shaped.ir.backend import Backend
 from shaped.ir.exclusion import exclusively
-from shaped.tensor.device import Device
+from shaped.tensor.device import Device, whole_setting
 from shaped.tensor.spec import Place
 
 stand_in: ContextVar["Cpu | None"] = ContextVar("stand_in", default=None)
@@ -36,8 +35,8 @@ class Cpu(Device["Cpu"]):
             return device
         settings = (
             bool(native),
-            _count("threads", threads, 1),
-            _count("memory_limit", memory_limit, 0),
+            None if threads is None else whole_setting("Cpu", "threads", threads, 1),
+            None if memory_limit is None else whole_setting("Cpu", "memory_limit", memory_limit, 0),
         )
         # A limit is a budget of its own. Without one, equal settings share plans and memory.
         if memory_limit is not None:
@@ -69,12 +68,6 @@ class Cpu(Device["Cpu"]):
 
 _DEFAULTS = (True, None, None)
 _shared: dict[object, Cpu] = {}
-
-
-def _count(name: str, value: int | None, least: int) -> int | None:
-    if value is not None and (not is_index(value) or int(value) < least):
-        raise ValueError(f"Cpu: {name} must be an int of at least {least}, not {value!r}")
-    return None if value is None else int(value)
 
 
 def _create(native: bool, threads: int | None, memory_limit: int | None) -> Cpu:

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any, final
 
 from shaped import dtypes
 from shaped.backends.cuda import INSTALL
-from shaped.dims import is_index
 from shaped.dtypes import Dtype, Floating, bf16
 from shaped.errors import DeviceUnavailable
 from shaped.result import twin
 from shaped.shapes.axes import check_limits
 from shaped.tensor import arrays, dlpack
-from shaped.tensor.device import Device
+from shaped.tensor.device import Device, whole_setting
 from shaped.tensor.observing import observer
 from shaped.tensor.ops import conversion
 from shaped.tensor.spec import Place, Spec
@@ -67,16 +66,12 @@ class Cuda(Device["Cuda"]):
         tf32: bool = False,
         cudnn: bool = True,
     ) -> "Cuda":
-        for name, value in (
-            ("index", index),
-            ("memory_limit", 0 if memory_limit is None else memory_limit),
-        ):
-            if not is_index(value) or int(value) < 0:
-                raise ValueError(f"Cuda: {name} must be an int of at least 0, not {value!r}")
+        index = whole_setting("Cuda", "index", index, 0)
         # A limit is a budget of its own. Without one, equal settings share plans and memory.
         if memory_limit is None:
-            return _shared(int(index), None, bool(tf32), bool(cudnn))
-        return _create(int(index), int(memory_limit), bool(tf32), bool(cudnn))
+            return _shared(index, None, bool(tf32), bool(cudnn))
+        limit = whole_setting("Cuda", "memory_limit", memory_limit, 0)
+        return _create(index, limit, bool(tf32), bool(cudnn))
 
     def __init__(
         self,

@@ -4,12 +4,20 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
+from shaped.dims import is_index
 from shaped.result import Result, attempt
 from shaped.tensor import arrays, dlpack, hints
 from shaped.tensor.methods import DeviceMethods
 from shaped.tensor.value import Value
 
 D = TypeVar("D", default=Any)
+
+
+def whole_setting(device: str, name: str, value: int, least: int) -> int:
+    """A device's setting as a plain int. It must be an integer of at least `least`."""
+    if not is_index(value) or int(value) < least:
+        raise ValueError(f"{device}: {name} must be an int of at least {least}, not {value!r}")
+    return int(value)
 
 
 class Device(DeviceMethods[D], Generic[D]):
