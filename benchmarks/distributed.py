@@ -10,7 +10,6 @@ import contextlib
 import math
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,16 +19,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import harness
+from tools.ranks import run
 
 RANKS = 2
 BATCHES = (4096, 1024, 128)
 ROUNDS, TURN = 9, 0.15
-SETTINGS = {
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "UCX_TLS": "self,sm",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
 LIBRARIES = ("shaped", "shaped.jit", "PyTorch")
 
 Times = dict[tuple[str, bool], float]
@@ -38,10 +32,10 @@ Times = dict[tuple[str, bool], float]
 
 def launch() -> None:
     print(harness.machine(), flush=True)
-    launcher = Path(sys.executable).with_name("mpiexec.gforker")
     with tempfile.TemporaryDirectory() as folder:
-        command = [launcher, "-n", str(RANKS), sys.executable, "-m", __spec__.name, folder]
-        subprocess.run(command, env=os.environ | SETTINGS, check=True)
+        job = run(RANKS, ["-m", __spec__.name, folder], {"GLOO_SOCKET_IFNAME": "lo"})
+        if job.returncode:
+            sys.exit(job.stdout)
         print(Path(folder, "report").read_text(), end="")
 
 
