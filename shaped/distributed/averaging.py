@@ -16,7 +16,7 @@ from shaped.ir.primitives import Map, Program, Ref, Step
 from shaped.ir.scalar import element, where
 from shaped.tensor.dispatch import apply
 from shaped.tensor.ops import conversion
-from shaped.tensor.plan import Op, Plan, Specs, operation
+from shaped.tensor.plan import Op, Plan, Specs, _home, operation, remember
 from shaped.tensor.spec import Spec, common_device
 from shaped.tensor.value import Value
 
@@ -47,8 +47,16 @@ def average(world: World, tensors: Mapping[str, Value], weight: float | Value) -
     return values
 
 
-@memoized(256)
 def _arrangement(names: tuple[str, ...], specs: Specs, limit: int) -> tuple[Call, list[_Bucket]]:
+    """`_arrange`, remembered where it cannot keep a device with a budget alive."""
+    home: dict[object, tuple[Call, list[_Bucket]]] | None = _home(specs)
+    if home is None:
+        return _shared(names, specs, limit)
+    key = _arrange, names, specs, limit
+    return home.get(key) or remember(home, key, _arrange(names, specs, limit))
+
+
+def _arrange(names: tuple[str, ...], specs: Specs, limit: int) -> tuple[Call, list[_Bucket]]:
     common_device("average", specs)
     for spec in specs:
         dtypes.require("average", spec.dtype, Floating)
@@ -58,6 +66,9 @@ def _arrangement(names: tuple[str, ...], specs: Specs, limit: int) -> tuple[Call
         parts = (_part(start, *specs[i].shape) for start, i in zip(starts, members, strict=False))
         buckets.append(_Bucket(tuple(members), tuple(parts)))
     return call("average", dict(zip(names, map(summary, specs), strict=True))), buckets
+
+
+_shared = memoized(256)(_arrange)
 
 
 def _grouped(specs: Specs, limit: int) -> Iterator[list[int]]:

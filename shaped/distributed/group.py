@@ -111,7 +111,7 @@ class Group:
         if self.size > 1:
             for variable in tree.distinct(tree.contents(model).variables, Variable).values():
                 shared = collectives.spread(self._world, detach(variable), 0)
-                rebind([(variable, shared._data, variable._spec)])
+                rebind([(variable, shared._data, shared._spec)])
         replicas.separate_streams(self._world)
 
     @overload

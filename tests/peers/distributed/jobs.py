@@ -1,10 +1,12 @@
 """What the ranks run. An assertion that fails on any of them fails the job."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -50,6 +52,16 @@ def collectives():
         assert np.isnan(group.all_reduce(dev.tensor(np.nan if rank == at else 1.0), "max").item())
     assert group.all_reduce(dev.tensor(60_000, f16), "mean").item() == 60_000
     group.barrier()
+
+
+def a_device_with_a_budget_goes_when_its_tensors_have():
+    x = shaped.Cpu(memory_limit=1 << 20).full((3,), float(rank))
+    assert group.average(x).tolist() == pytest.approx([(size - 1) / 2] * 3)
+    group.all_reduce(x), group.broadcast(x), group.all_gather(x)
+    alive = weakref.ref(x.device)
+    del x
+    gc.collect()
+    assert alive() is None
 
 
 def gradients_of_collectives():
@@ -222,6 +234,7 @@ def checks(folder):
     mpi._PIECE, averaging.BUCKET_BYTES = 40, 16
     collectives()
     gradients_of_collectives()
+    a_device_with_a_budget_goes_when_its_tensors_have()
     weighted_means()
     an_overflow_on_one_rank_skips_all()
     masks_differ()
