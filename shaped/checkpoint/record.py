@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from shaped.caching import memoized
 from shaped.errors import CheckpointError
+from shaped.nn.weights import tables
 from shaped.nn.weights.entries import TRAINING, brief
 
 VERSION = 1
@@ -77,11 +78,8 @@ def decode(metadata: Mapping[str, str]) -> Record:
     """The record in a file's metadata, with every field of the declared type."""
     if TRAINING not in metadata:
         raise CheckpointError("it holds weights, but no training state. Read it with model.load.")
-    try:
-        fields = json.loads(metadata[TRAINING])
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"its record is not valid JSON: {error}") from None
-    version = _typed(_typed(fields, dict[str, Any], "record").get("version"), int, "record.version")
+    fields = tables.parse("its record", metadata[TRAINING])
+    version = _typed(fields.get("version"), int, "record.version")
     if version < 1:
         raise CheckpointError(f"it is damaged: record.version cannot be {version}")
     if version > VERSION:
@@ -93,11 +91,15 @@ def decode(metadata: Mapping[str, str]) -> Record:
     return record
 
 
-_hints = memoized()(typing.get_type_hints)
+@memoized()
+def _parts(kind: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """A type's origin and arguments, and its fields if it is a record."""
+    fields = typing.get_type_hints(kind) if hasattr(kind, "_fields") else {}
+    return typing.get_origin(kind), typing.get_args(kind), fields
 
 
 def _typed(value: Any, kind: Any, place: str) -> Any:
-    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    origin, args, fields = _parts(kind)
     if kind is Any:
         return value
     if origin is UnionType:
@@ -106,9 +108,8 @@ def _typed(value: Any, kind: Any, place: str) -> Any:
         return [_typed(item, args[0], f"{place}[{i}]") for i, item in enumerate(value)]
     if origin is dict and type(value) is dict:
         return {key: _typed(item, args[1], f"{place}.{brief(key)}") for key, item in value.items()}
-    if hasattr(kind, "_fields") and type(value) is dict:
-        fields = _hints(kind).items()
-        return kind(*(_typed(value.get(name), x, f"{place}.{name}") for name, x in fields))
+    if fields and type(value) is dict:
+        return kind(*(_typed(value.get(name), x, f"{place}.{name}") for name, x in fields.items()))
     if type(value) is kind and (kind is not int or -(2**63) <= value < 2**63):
         return value
     raise CheckpointError(f"it is damaged: {place} cannot be {brief(value)}")

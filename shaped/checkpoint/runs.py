@@ -16,7 +16,7 @@ from shaped.nn import tree
 from shaped.nn.module import Module
 from shaped.nn.parameter import Variable
 from shaped.nn.weights import files, fitting
-from shaped.nn.weights.entries import Entry, of_model
+from shaped.nn.weights.entries import Entries, of_model
 from shaped.optim.optimizer import Optimizer
 from shaped.result import Result, attempt
 from shaped.tensor import generator
@@ -99,7 +99,7 @@ class Run:
         fitting.commit(staged)
         generator.seed(saved.random[0])
 
-    def _stage(self, saved: record.Record, entries: Mapping[str, Entry]) -> fitting.Staged:
+    def _stage(self, saved: record.Record, entries: Entries) -> fitting.Staged:
         theirs = len(saved.optimizers), len(saved.batches)
         if theirs != (ours := (len(self._optimizers), len(self._batches))):
             raise CheckpointError(
@@ -139,9 +139,7 @@ def _plain(extra: Mapping[str, object] | None) -> dict[str, Any]:
             return {key: convert(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [convert(item) for item in value]
-        if (
-            isinstance(value, np.generic) and value.dtype.kind not in "Mm"
-        ):  # A time may give an int.
+        if isinstance(value, np.generic) and value.dtype.kind not in "Mm":  # Times may give ints.
             value = value.item()
         if not isinstance(value, str | int | float | None):
             raise TypeError(f"save: extra holds JSON data, not a {type(value).__name__}")

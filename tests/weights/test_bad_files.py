@@ -10,17 +10,18 @@ import zipfile
 import numpy as np
 import pytest
 
-import shaped.nn.weights.npz  # noqa: F401  So that importing it is not counted as a file's cost.
-from shaped import CheckpointError
+from shaped import CheckpointError, checkpoint
+from shaped.nn.weights import files, npz, tables
+from tests.weights import costly_files
 from tests.weights.holders import Holder, packed, refusal, snapshot, suffixes
 
 
-def cheap_refusal(path):
+def cheap_refusal(path, allowed=1 << 20):
     model = Holder(w=[1.0, 2.0])
     tracemalloc.start()
     try:
         message = refusal(model, path)
-        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+        assert tracemalloc.get_traced_memory()[1] < allowed
     finally:
         tracemalloc.stop()
     assert path.name in message and len(message) < 1000
@@ -85,6 +86,7 @@ LYING_HEADERS = [
     (packed({"__metadata__": 0}), "not a table of strings"),
     (packed('{"w": 1}'.encode("utf-16-le")), "is not valid JSON"),
     (packed(b'{"w": 1, "w": 2}'), "lists w more than once"),
+    (packed(b'{"v": 1, "w": 1, "w": 2, "x": 3}'), "lists w more than once"),
     (packed(b'{"w":' + b"[" * 50_000), "not valid JSON"),
     (packed(b'{"\xff": 1}'), "not valid JSON"),
     (zipped({"w.npy": npy((2,), bytes(8))}), "in the .npz format, despite its name"),
@@ -101,6 +103,56 @@ def test_a_huge_header_is_not_read(tmp_path):
     (path := tmp_path / "w.safetensors").write_bytes((90 << 20).to_bytes(8, "little") + b"{")
     os.truncate(path, 100 << 20)
     assert "over the limit" in cheap_refusal(path)
+
+
+@pytest.mark.parametrize("value", ["[]", "{}", '{"":0}', "0"])
+def test_too_many_values_are_not_parsed(tmp_path, value):
+    junk = f'{{"w":[{",".join([value] * tables.MAX_MARKS)}]}}'
+    for path in costly_files.header(tmp_path, junk), costly_files.index(tmp_path, junk):
+        assert "over the limit of 1,250,000" in cheap_refusal(path, 2.2 * len(junk))
+
+
+def test_a_record_cannot_hide_its_values_behind_escapes(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_MARKS", 100)
+    record = "[" + r"0\u002c" * 200 + "0]"
+    path = costly_files.header(tmp_path, f'{{"__metadata__":{{"shaped.checkpoint":"{record}"}}}}')
+    with pytest.raises(CheckpointError, match="its record has 201 commas"):
+        checkpoint.restore(path, Holder())
+
+
+def test_a_huge_directory_is_not_read(tmp_path):
+    path = costly_files.archive(tmp_path, 65, extra=bytes(65_532))
+    assert "bytes, over the limit of 4,194,304" in cheap_refusal(path)
+
+
+def test_only_members_that_the_model_has_are_opened(tmp_path):
+    members = {"w.npy": npy((1,), np.float32(3).tobytes()), "v.npy": b"junk"}
+    (path := tmp_path / "w.npz").write_bytes(zipped(members))
+    assert "not in the model (1):\n    v" in cheap_refusal(path)
+    assert Holder(w=[0.0]).load(path, ignore="v").w.tolist() == [3]
+
+
+def test_shards_are_not_opened_past_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_SHARDED_ENTRIES", 3)
+    path = costly_files.shards(tmp_path, 2)
+    (tmp_path / "c").unlink()
+    assert "4 entries or more, over the limit of 3" in cheap_refusal(path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "module", "limit"),
+    [
+        (".safetensors", tables, "MAX_BYTES"),
+        (".safetensors", tables, "MAX_MARKS"),
+        (".npz", npz, "MAX_DIRECTORY_BYTES"),
+    ],
+)
+def test_nothing_is_saved_that_could_not_be_loaded(tmp_path, monkeypatch, suffix, module, limit):
+    monkeypatch.setattr(module, limit, 500)
+    Holder(w=1.0).save(path := tmp_path / f"w{suffix}")
+    with pytest.raises(CheckpointError, match="over the limit of 500"):
+        Holder(**{f"w{i}": 0.0 for i in range(60)}).save(path)
+    assert Holder(w=0.0).load(path).w.item() == 1 and [*tmp_path.iterdir()] == [path]
 
 
 BOMB = 1 << 23
@@ -164,6 +216,10 @@ def test_a_missing_file_is_both_kinds_of_error(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"none\.npz") as caught:
         Holder(w=1.0).load(tmp_path / "none.npz")
     assert isinstance(caught.value, CheckpointError)
+
+
+def test_a_name_that_the_system_cannot_encode(tmp_path):
+    assert "cannot have a file named" in refusal(Holder(w=1.0), tmp_path / "\ud800.npz")
 
 
 def test_a_pipe_is_not_waited_for(tmp_path):

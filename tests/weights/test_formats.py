@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from shaped import Cpu, Dim, Err, OutOfMemory, bf16, dtypes, f16, f32, f64, nn
-from shaped.nn.weights import entries
+from shaped.nn.weights import entries, fitting
 from shaped.tensor import filling
 from tests.weights.holders import Holder, packed, refusal, snapshot, suffixes, written
 
@@ -191,6 +191,14 @@ def test_a_wrong_index(sharded, places, message):
     (sharded.parent / "copy.safetensors").symlink_to("one.safetensors")
     sharded.write_text(json.dumps({"weight_map": places}))
     assert message in refusal(Holder(a=0.0, b=0.0), sharded)
+
+
+def test_a_model_that_is_converted_during_a_load_has_right_values(tmp_path, monkeypatch):
+    """As if by another thread, between reading the file and giving the model its new buffers."""
+    Holder(w=[1.0, 2.0]).save(path := tmp_path / "w.safetensors")
+    model, commit = Holder(w=[0.0, 0.0]), fitting.commit
+    monkeypatch.setattr(fitting, "commit", lambda staged: (model.astype(f64), commit(staged)))
+    assert model.load(path).w.tolist() == [1, 2]
 
 
 def test_a_folder_must_have_one_candidate(tmp_path):

@@ -14,7 +14,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     path = Path(os.path.realpath(path))  # A link goes on pointing at the file.
     partial = path.with_name(f".{path.name[:48]}.{os.urandom(6).hex()}.partial")
     try:
-        with partial.open("xb") as file:
+        with partial.open("x+b") as file:
             with suppress(OSError):  # There may be no old file, or no modes on this file system.
                 partial.chmod(stat.S_IMODE(path.stat().st_mode))
             yield file

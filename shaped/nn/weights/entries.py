@@ -1,6 +1,7 @@
 """What a weight file holds, whatever its format."""
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import IO, Any, NamedTuple, TypeAlias
 
@@ -31,6 +32,10 @@ class Entry(NamedTuple):
     chunks: Chunks
 
 
+Entries: TypeAlias = dict[str, Callable[[], Entry]]
+"""An entry is made only if it has a place in the model, so any other costs little but its name."""
+
+
 def streamed(
     opener: Callable[[], AbstractContextManager[IO[bytes]]],
     dtype: np.dtype[Any] | None,
@@ -53,11 +58,15 @@ def streamed(
     return chunks
 
 
-def in_memory(name: str, data: object) -> Entry:
-    """The entry for an array, or for any library's tensor."""
+def in_memory(name: str, data: object) -> Callable[[], Entry]:
+    """What makes the entry for an array, or for any library's tensor."""
+    return functools.partial(_in_memory, name, data)
+
+
+def _in_memory(name: str, data: object) -> Entry:
     try:
         array = sources.as_array(data, name)
-    except DtypeError:  # It is an error only if it is not ignored.
+    except DtypeError:  # It is reported with all else that does not fit.
         return Entry((), None, type(data).__name__, lambda target: iter(()))
     limit = _CHUNK_BYTES // array.itemsize
     return Entry(
@@ -71,11 +80,11 @@ def in_memory(name: str, data: object) -> Entry:
 class Contents(NamedTuple):
     """A file's table of contents."""
 
-    entries: dict[str, Entry]
+    entries: Entries
     metadata: dict[str, str]
 
 
-def of_model(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+def of_model(entries: Entries) -> Entries:
     """The entries, without any training state."""
     return {name: x for name, x in entries.items() if not name.startswith(f"{TRAINING}/")}
 
@@ -97,5 +106,6 @@ def is_shape(sizes: object) -> bool:
 
 def brief(claim: object) -> str:
     """Text from a file, made fit for a message."""
-    text = claim if isinstance(claim, str) and claim.isprintable() and claim else repr(claim)
+    start = claim[:201] if isinstance(claim, str | list) else claim
+    text = start if isinstance(start, str) and start.isprintable() and start else repr(start)
     return text if len(text) <= 200 else f"{text[:200]}..."

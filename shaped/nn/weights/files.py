@@ -11,13 +11,14 @@ from typing import IO
 import numpy as np
 
 from shaped.errors import CheckpointError
-from shaped.nn.weights import atomic, foreign, safetensors
+from shaped.nn.weights import atomic, foreign, safetensors, tables
 from shaped.nn.weights.entries import Contents, Stored, brief
 from shaped.tensor import arrays
 from shaped.tensor.ops.tracing import detach
 from shaped.tensor.value import Value
 
 SAFETENSORS, NPZ = ".safetensors", ".npz"
+MAX_SHARDED_ENTRIES = 150_000
 _LONGEST_NAME = 255
 
 
@@ -38,6 +39,8 @@ def _about(path: Path) -> Iterator[None]:
         raise
     except CheckpointError as error:
         raise CheckpointError(f"{path}: {error}") from None
+    except UnicodeEncodeError as error:
+        raise CheckpointError(f"this system cannot have a file named {path!a}: {error}") from None
     except OSError as error:
         kind = MissingFile if isinstance(error, FileNotFoundError) else FileError
         raise kind(error.errno, error.strerror, str(path)) from None
@@ -88,7 +91,7 @@ def _single(path: Path, stack: ExitStack) -> Contents:
 def _shards(index: Path, stack: ExitStack) -> Contents:
     """The files that an index names, as one. Its `weight_map` gives the file of each entry."""
     file = _open(index, stack)
-    places = safetensors.parse("the index", file, index.stat().st_size).get("weight_map")
+    places = tables.read("the index", file, index.stat().st_size).get("weight_map")
     if not isinstance(places, dict):
         raise CheckpointError('it is not an index of shards, since it has no "weight_map" table')
     for shard in places.values():
@@ -107,6 +110,7 @@ def _shards(index: Path, stack: ExitStack) -> Contents:
         for name in entries.keys() & homes.keys():
             raise CheckpointError(f"{brief(name)} is in both {homes[name]} and {shard}")
         whole.entries.update(entries)
+        tables.require_at_most(MAX_SHARDED_ENTRIES, len(whole.entries), "it", "entries or more")
         homes |= dict.fromkeys(entries, str(shard))
     for name, shard in places.items():
         if homes.get(name) != shard:
@@ -118,13 +122,15 @@ def write(
     path: Path, kind: str, tensors: Mapping[str, Value], metadata: Mapping[str, str] | None = None
 ) -> None:
     """Write the tensors as they are now, in the format that has the suffix `kind`."""
+    # A variable's spec is read with its buffer, since another thread may convert it meanwhile.
+    values = {name: detach(x) for name, x in tensors.items()}
     stored = {
         name: Stored(
             x._spec.layout.sizes,
             np.dtype(x._spec.dtype.type),
-            functools.partial(arrays.numpy, detach(x)),
+            functools.partial(arrays.numpy, x),
         )
-        for name, x in tensors.items()
+        for name, x in values.items()
     }
     with _about(path):
         if kind not in (SAFETENSORS, NPZ):

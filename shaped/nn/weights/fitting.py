@@ -10,7 +10,7 @@ from shaped.dims import describe
 from shaped.dtypes import Floating, Integer, bool_
 from shaped.errors import CheckpointError, OutOfMemory
 from shaped.ir import memory
-from shaped.nn.weights.entries import Array, Entry, brief
+from shaped.nn.weights.entries import Array, Entries, Entry, brief
 from shaped.nn.weights.naming import Names, Rename, Selection, renamer
 from shaped.tensor.filling import filled
 from shaped.tensor.spec import Spec
@@ -28,7 +28,8 @@ class Target(Protocol):
     def _rebind(self, data: memory.Buffer, spec: Spec) -> None: ...
 
 
-Staged: TypeAlias = Mapping[Target, memory.Buffer]
+Staged: TypeAlias = Mapping[Target, tuple[memory.Buffer, Spec]]
+"""Each new buffer with the spec that it was made for. Another thread may change the target's."""
 
 
 class Source(NamedTuple):
@@ -61,7 +62,7 @@ class Problems:
 
 
 def match(
-    entries: Mapping[str, Entry],
+    entries: Entries,
     variables: Mapping[str, Target],
     problems: Problems,
     *,
@@ -79,7 +80,7 @@ def match(
         if name in ignored or (path := path_of(name)) in ignored:
             continue
         label = brief(name) if path == name else f"{brief(name)}, renamed {brief(path)}"
-        source = Source(label, entry, any([name in transposed, path in transposed]))
+        is_transposed = any([name in transposed, path in transposed])
         if path not in variables:
             problems.add("not in the model", label)
         elif taken.setdefault(path, name) != name:
@@ -87,6 +88,7 @@ def match(
                 "renamed alike", f"{brief(taken[path])} and {brief(name)} both give {path}"
             )
         else:
+            source = Source(label, entry(), is_transposed)
             found.setdefault(variables[path], []).append(source)
             _compare(source, variables[path]._spec, convert, problems)
 
@@ -128,12 +130,13 @@ def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
 def stage(found: Mapping[Target, Sequence[Source]]) -> Staged:
     """Read all values into new buffers, which changes nothing yet."""
     try:
-        return {
-            target: filled(target._spec, functools.partial(_read, sources, target._spec))
-            for target, sources in found.items()
-        }
+        return {target: _staged(sources, target._spec) for target, sources in found.items()}
     except MemoryError as error:
         raise OutOfMemory(f"load: {error}") from None
+
+
+def _staged(sources: Sequence[Source], spec: Spec) -> tuple[memory.Buffer, Spec]:
+    return filled(spec, functools.partial(_read, sources, spec)), spec
 
 
 def _read(sources: Sequence[Source], spec: Spec, array: Array) -> None:
@@ -179,7 +182,7 @@ def commit(staged: Staged) -> None:
 
     This cannot fail, and may be repeated.
     """
-    for variable, data in staged.items():
-        variable._rebind(data, variable._spec)
-    for device in {variable._spec.device for variable in staged}:
+    for variable, (data, spec) in staged.items():
+        variable._rebind(data, spec)
+    for device in {spec.device for _, spec in staged.values()}:
         device.backend.pool.release()

@@ -56,6 +56,8 @@ class Selection:
         self.idle = dict.fromkeys(self._tests)
 
     def __contains__(self, name: str) -> bool:
+        if not self._tests:
+            return False
         matched = [label for label, test in self._tests.items() if test(name) or label == name]
         for label in matched:
             self.idle.pop(label, None)

@@ -9,15 +9,18 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from tokenize import TokenError
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
 from shaped.dtypes import bf16
 from shaped.errors import CheckpointError
-from shaped.nn.weights import foreign
+from shaped.nn.weights import foreign, tables
 from shaped.nn.weights.entries import Contents, Entry, Stored, brief, is_shape, streamed
+
+MAX_DIRECTORY_BYTES = 4 << 20
+"""Room for 30,000 arrays with names of 60 characters. It may rise, but never fall."""
 
 _MAX_HEADER_BYTES = 10_012
 """What `np.load` allows, after the magic string, the version and the length."""
@@ -43,10 +46,24 @@ def _reporting_damage(subject: str) -> Iterator[None]:
         raise CheckpointError(f"{subject} is truncated or damaged: {brief(str(error))}") from None
 
 
+class _Limited:
+    """A file that refuses large reads. zipfile reads a directory at once, and values in chunks."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def read(self, size: int = -1) -> bytes:
+        tables.require_at_most(MAX_DIRECTORY_BYTES, size, "its directory", "bytes")
+        return self._file.read(size)
+
+
 def read(file: IO[bytes]) -> Contents:
-    """The header of each member."""
+    """The directory. A member is opened only when its entry is made."""
     with _reporting_damage("it"):
-        archive = zipfile.ZipFile(file)
+        archive = zipfile.ZipFile(_Limited(file))
     if any(name.endswith("data.pkl") for name in archive.namelist()):
         raise CheckpointError(f"it is {foreign.PICKLE}")
     contents = Contents({}, {})
@@ -56,12 +73,16 @@ def read(file: IO[bytes]) -> Contents:
             raise CheckpointError(f"it is a zip archive, but {brief(name)} in it is no .npy array")
         if name in contents.entries:
             raise CheckpointError(f"it lists {brief(name)} more than once")
-        with _reporting_damage(brief(name)):
-            contents.entries[name] = _entry(archive, member)
+        contents.entries[name] = functools.partial(_entry, name, archive, member)
     return contents
 
 
-def _entry(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:
+def _entry(name: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:
+    with _reporting_damage(brief(name)):
+        return _described(archive, member)
+
+
+def _described(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:
     # With other methods, zipfile inflates without limit however little is asked for.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise CheckpointError(
@@ -105,3 +126,6 @@ def write(file: IO[bytes], arrays: Mapping[str, Stored]) -> None:
                 array = array.astype(np.float32)
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 npy.write_array(member, array, allow_pickle=False)
+    file.seek(0)
+    if [*read(file).entries] != [*arrays]:  # Reading also holds the directory to its limit.
+        raise CheckpointError("a zip archive would change some of these names. Use .safetensors.")

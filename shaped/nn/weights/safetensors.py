@@ -8,19 +8,16 @@ import functools
 import json
 import math
 import os
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from shaped.dtypes import bf16
 from shaped.errors import CheckpointError
+from shaped.nn.weights import tables
 from shaped.nn.weights.entries import Contents, Entry, Stored, brief, is_shape, streamed
-
-MAX_JSON_BYTES = 16 << 20
-"""Room for over 100,000 entries."""
 
 _METADATA = "__metadata__"
 _TYPES = {
@@ -29,6 +26,17 @@ _TYPES = {
     "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
 }  # fmt: skip
 _CODES = {name: code for code, name in _TYPES.items()}
+_DTYPES = {code: np.dtype(bf16.type if code == "BF16" else x) for code, x in _TYPES.items()}
+
+
+class _Place(NamedTuple):
+    """What the header says of an entry."""
+
+    start: int
+    stop: int
+    name: str
+    code: str
+    shape: tuple[int, ...]
 
 
 def starts(head: bytes) -> bool:
@@ -43,65 +51,45 @@ def read(file: IO[bytes]) -> Contents:
         raise CheckpointError(
             f"it is truncated or damaged: its header claims {length:,} bytes, of {size:,} in all"
         )
-    header = parse("its header", file, length, "utf-8")
+    header = tables.read("its header", file, length, "utf-8")
     if (metadata := header.pop(_METADATA, None)) is None:
         metadata = {}
     if not isinstance(metadata, dict) or not all(isinstance(x, str) for x in metadata.values()):
         raise CheckpointError("its metadata is not a table of strings")
 
-    described = {name: _entry(name, fields, file, 8 + length) for name, fields in header.items()}
-    end = 0
-    for (start, stop), name in sorted((span, name) for name, (_, span) in described.items()):
-        if start != end:
-            raise CheckpointError(f"{brief(name)} overlaps another entry, or follows a gap")
-        end = stop
+    places, end = [_place(name, header.pop(name)) for name in list(header)], 0
+    for place in sorted(places):
+        if place.start != end:
+            raise CheckpointError(f"{brief(place.name)} overlaps another entry, or follows a gap")
+        end = place.stop
     if (expected := 8 + length + end) != size:
         verdict = "truncated" if size < expected else "damaged"
         raise CheckpointError(
             f"it is {verdict}: it has {size:,} bytes, and its header describes {expected:,}"
         )
-    return Contents({name: entry for name, (entry, _) in described.items()}, metadata)
+    return Contents(
+        {x.name: functools.partial(_entry, x, file, 8 + length) for x in places}, metadata
+    )
 
 
-def parse(what: str, file: IO[bytes], length: int, encoding: str | None = None) -> dict[str, Any]:
-    """The JSON object in the next `length` bytes, by default in any of JSON's encodings."""
-    if length > MAX_JSON_BYTES:
-        raise CheckpointError(f"{what} has {length:,} bytes, over the limit of {MAX_JSON_BYTES:,}")
-    try:
-        raw = file.read(length)
-        text = raw.decode(encoding) if encoding else raw
-        table = json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{what} is not valid JSON: {error}") from None
-    if not isinstance(table, dict):
-        raise CheckpointError(f"{what} is not a JSON object")
-    return table
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table = dict(pairs)
-    if len(table) < len(pairs):
-        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
-        raise CheckpointError(f"it lists {brief(name)} more than once")
-    return table
-
-
-def _entry(name: str, fields: object, file: IO[bytes], base: int) -> tuple[Entry, tuple[int, int]]:
+def _place(name: str, fields: object) -> _Place:
     match fields:
         case {"dtype": str(code), "shape": shape, "data_offsets": [start, stop]} if (
             is_shape(shape) and is_shape((start, stop)) and start <= stop
         ):
-            dtype = None
-            if code in _TYPES:
-                dtype = np.dtype(bf16.type if code == "BF16" else _TYPES[code])
-                if math.prod(shape) * dtype.itemsize != stop - start:
-                    raise CheckpointError(
-                        f"{brief(name)} has {stop - start:,} bytes, which is wrong for {code} of "
-                        f"shape {brief(tuple(shape))}"
-                    )
-            chunks = streamed(functools.partial(_at, file, base + start), dtype)
-            return Entry(tuple(shape), dtype, _TYPES.get(code, code), chunks), (start, stop)
+            if code in _DTYPES and math.prod(shape) * _DTYPES[code].itemsize != stop - start:
+                raise CheckpointError(
+                    f"{brief(name)} has {stop - start:,} bytes, which is wrong for {code} of "
+                    f"shape {brief(tuple(shape))}"
+                )
+            return _Place(start, stop, name, code, tuple(shape))
     raise CheckpointError(f"its header gives {brief(name)} no valid dtype, shape and data_offsets")
+
+
+def _entry(place: _Place, file: IO[bytes], base: int) -> Entry:
+    dtype = _DTYPES.get(place.code)
+    chunks = streamed(functools.partial(_at, file, base + place.start), dtype)
+    return Entry(place.shape, dtype, _TYPES.get(place.code, place.code), chunks)
 
 
 def _at(file: IO[bytes], position: int) -> AbstractContextManager[IO[bytes]]:
@@ -119,10 +107,9 @@ def write(file: IO[bytes], arrays: Mapping[str, Stored], metadata: Mapping[str, 
     for name, (shape, dtype, _) in ordered:
         start, end = end, end + math.prod(shape) * dtype.itemsize
         header[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > MAX_JSON_BYTES:
-        raise CheckpointError(f"its header would be over the limit of {MAX_JSON_BYTES:,} bytes")
-    file.write(len(text).to_bytes(8, "little") + text)
+    text = json.dumps(header, separators=(",", ":"))
+    text += " " * (-len(text) % 8)
+    tables.check_size("its header, if written,", text)
+    file.write(len(text).to_bytes(8, "little") + text.encode("ascii"))
     for _, stored in ordered:
         file.write(stored.fetch().reshape(-1).view(np.uint8).data)
