@@ -204,7 +204,7 @@ class _Recorder(Observer):
     def created(self, variable: Value, data: Buffer) -> None:
         raise ExportError(f"the model makes a {type(variable).__name__} as it runs")
 
-    def assigned(self, variable: Value, data: Buffer) -> None:
+    def assigned(self, variable: Value, data: Buffer, spec: Spec) -> None:
         name = self._paths.get(id(variable), f"a {type(variable).__name__}")
         raise ExportError(
             f"the model changes {name} as it runs, and an exported one has no state. "

@@ -22,7 +22,7 @@ from shaped.tensor.ops import conversion
 from shaped.tensor.ops.tracing import detach
 from shaped.tensor.spec import Spec, common_device
 from shaped.tensor.tensor import Tensor
-from shaped.tensor.value import Value, spec_of
+from shaped.tensor.value import Value, contents, spec_of
 
 S = TypeVar("S", bound=tuple[Any, ...], default=Any)
 
@@ -33,23 +33,31 @@ class Variable(Tensor[S, Any, Any]):
     __slots__ = ("_buffer", "_frozen")
 
     def __init__(self, value: Tensor[S, Any, Any], /) -> None:
-        spec = spec_of(type(self).__name__, value)
+        spec_of(type(self).__name__, value)
         self._frozen = False
-        data = _stored(value)
+        data, spec = _stored(value)
         self._buffer, self._spec = memory.unaliased(data), spec.dense()
         observer().created(self, data)
 
     @property
     def _data(self) -> memory.Buffer:  # type: ignore[override]
-        return observer().read(self, self._buffer) if observers else self._buffer
+        """The buffer as it is when this returns: see `contents`."""
+        while observers:
+            seen = observer().read(self, data := self._buffer)
+            if data is self._buffer:
+                return seen
+        return self._buffer
 
     def assign(self, value: Tensor[S, Any, Any], /) -> None:
         """Take the values of a tensor of the same shape, dtype and device."""
-        mine, theirs = self._spec, spec_of("assign", value)
+        spec_of("assign", value)
+        given = detach(value)
+        mine, theirs = self._spec, given._spec
         matching.same("assign", mine.shape, theirs.shape)
         dtypes.common("assign", mine.dtype, theirs.dtype)
         common_device("assign", (mine, theirs))
-        rebind([(self, _stored(conversion.to(detach(value), mine.device)), mine)])
+        data, _ = _stored(conversion.to(given, mine.device))
+        rebind([(self, data, mine)])
 
     def try_assign(self, value: Tensor[S, Any, Any], /) -> Result[None]:
         """`assign`, returning a device failure as an `Err`."""
@@ -58,9 +66,10 @@ class Variable(Tensor[S, Any, Any]):
     def _rebind(self, data: memory.Buffer, spec: Spec) -> None:
         """Every change goes through here. It can be repeated."""
         if observers:
-            observer().assigned(self, data)
+            observer().assigned(self, data, spec)
         self._changed()
-        self._buffer, self._spec = memory.unaliased(data), spec
+        # The old buffer is held, since freeing it could run Python between the two changes.
+        _old, self._buffer, self._spec = self._buffer, memory.unaliased(data), spec
 
     def _changed(self) -> None:
         """Note that the values are new, whether in this buffer or another."""
@@ -139,9 +148,9 @@ def rebind(changes: Sequence[tuple[Variable, memory.Buffer, Spec]]) -> None:
     twice_if_need_be(each)
 
 
-def _stored(value: Value) -> memory.Buffer:
-    """A dense buffer of the values. It may be shared, since a shared one is never overwritten."""
-    return (value if value._spec.layout.is_dense else conversion.dense(detach(value)))._data
+def _stored(value: Value) -> tuple[memory.Buffer, Spec]:
+    """The values in dense memory. It may be shared, since shared memory is never overwritten."""
+    return contents(value if value._spec.layout.is_dense else conversion.dense(detach(value)))
 
 
 def _restore(kind: type[Variable], value: Any, frozen: bool) -> Variable:

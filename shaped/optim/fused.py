@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shaped.dtypes import Dtype, compute_type, f32, f64, i64
+from shaped.errors import TapeError
 from shaped.formulas import updates
 from shaped.ir import expr
 from shaped.ir.layout import Layout, Sizes
@@ -40,23 +41,25 @@ def kept(rule: Rule, dtype: Dtype, scaled: bool) -> dict[str, Dtype]:
 
 
 @operation
-def update(specs: Specs, rule: Rule, count: int, scaled: bool) -> Plan:
-    """The operands are variables, which the results replace, and then `count` gradients.
+def update(specs: Specs, rule: Rule, scaled: bool, *dtypes: Dtype) -> Plan:
+    """The operands are variables, which the results replace, and then a gradient for each dtype.
 
     The variables are each parameter followed by its state, and last, if `scaled`, the loss scale
     and its streak. The numbers are each parameter's coefficients. If `scaled`, only the device
     knows how many steps were skipped, so they are the plain rows, and the loss scale's settings.
     """
-    device = common_device("update", specs)
+    device, count = common_device("update", specs), len(dtypes)
     cells = [_Cell(Ref(slot), spec.layout) for slot, spec in enumerate(specs)]
     variables = (
         _Variable(cell, cell._replace(place=Ref(len(specs) + slot)))
         for slot, cell in enumerate(cells[:-count])
     )
     members = []
-    for position, gradient in enumerate(cells[-count:]):
+    for position, (gradient, dtype) in enumerate(zip(cells[-count:], dtypes, strict=True)):
         parameter = next(variables)
-        state = {name: next(variables) for name in kept(rule, parameter.old.layout.dtype, scaled)}
+        if parameter.old.layout.dtype is not dtype:
+            raise TapeError("update: another thread converted the model during this update")
+        state = {name: next(variables) for name in kept(rule, dtype, scaled)}
         row = range(position * rule.width, (position + 1) * rule.width)
         members.append(_Member(parameter, gradient, state, row))
 

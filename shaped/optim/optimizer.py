@@ -154,30 +154,31 @@ class Optimizer(ABC):
         parameters, gradients = self._checked(grads, _validate(unused or self._unused))
         if not parameters:
             return
-        states = list(map(self._state, parameters))
+        specs = [parameter._spec for parameter in parameters]
+        states = list(map(self._state, parameters, specs))
         variables: list[Variable] = []
         for parameter, state in zip(parameters, states, strict=True):
             variables.append(parameter)
             variables += state.tensors.values()
         if self._loss_scale is not None:
-            variables += self._loss_scale._variables(parameters[0]._spec.device)
+            variables += self._loss_scale._variables(specs[0].device)
 
-        op = fused.update(self._rule, len(parameters), self._loss_scale is not None)
+        op = fused.update(self._rule, self._loss_scale is not None, *[x.dtype for x in specs])
         overwrite = {i: i for i, variable in enumerate(variables) if owns_memory(variable)}
         if observed := bool(observing.active):
             refits = self._refits
             observing.observer().assumed(lambda: self._refits == refits)
-        change, results = Change(), list[memory.Buffer]()
+        change, results = Change(), list[tuple[memory.Buffer, Spec]]()
 
         def run() -> None:
             numbers = observing.advanced(functools.partial(self._advance, states), change.undos)
             apply_change(change, op, [*variables, *gradients], numbers, overwrite, results)
 
         def finish() -> None:
-            for variable, data in zip(variables, results, strict=True):
+            for variable, (data, spec) in zip(variables, results, strict=True):
                 # State that was overwritten where it lay has no gradient to make stale.
                 if data is not variable._buffer or type(variable) is not Buffer or observed:
-                    variable._rebind(data, variable._spec)
+                    variable._rebind(data, spec)
 
         change.make(run, finish)
 
@@ -295,9 +296,9 @@ class Optimizer(ABC):
             gradients.append(gradient)
         return parameters, gradients
 
-    def _state(self, parameter: Parameter) -> State:
-        """The parameter's state, on its present device and in its present precision."""
-        spec, state = parameter._spec, self._states.get(parameter)
+    def _state(self, parameter: Parameter, spec: Spec) -> State:
+        """The parameter's state, on the device and in the precision that suit its spec."""
+        state = self._states.get(parameter)
         if state is None:
             state = self._states[parameter] = State(self._group_of.get(parameter))
         if state.suits is not spec:

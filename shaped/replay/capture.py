@@ -95,9 +95,8 @@ class _Call:
 
         template = trees.mapped(self.result, Tensor, slot_of, copying=True)
         if not any(_is_live(x._history) for x in trees.tensors_in(self.result)):
-            returned = {
-                x.storage for x in (*(slot.use for slot in slots), *recorder.writes.values())
-            }
+            returned = {slot.use.storage for slot in slots}
+            returned |= {use.storage for use, _ in recorder.writes.values()}
             if _persists(lambda: bool(recorder.survivors() - returned)):
                 raise _Unrepeatable("it keeps a tensor that it does not return. Use an nn.Buffer")
         marks = [getattr(x._history, "marks", x._history) for x in self.arguments]

@@ -18,6 +18,14 @@ from shaped.tensor.spec import Spec
 _LIBRARY = Path(__file__).parents[1]
 
 
+def overtaken() -> JitError:
+    """The error for a variable whose spec changes under a call."""
+    return JitError(
+        "jit: another thread moved or converted a model during this call. Call to and astype "
+        "while no other thread uses that model."
+    )
+
+
 class _Tagged:
     """A live number, as the eager call passes it along."""
 
@@ -45,7 +53,7 @@ class Recorder(Observer):
         self.nodes: list[Node] = []
         self.constants: dict[Storage, Buffer] = {}
         self.reads: dict[Variable, Storage] = {}
-        self.writes: dict[Variable, Use] = {}
+        self.writes: dict[Variable, tuple[Use, Spec]] = {}
         self.specs: dict[Variable, Spec] = {}
         """The spec of each variable that existed before the call, as it was then."""
         self.advances: list[Advance] = []
@@ -108,21 +116,25 @@ class Recorder(Observer):
         self.nodes.append(Node(plan.primitive, backend, inputs, outputs, passed, (name,)))
 
     def read(self, variable: Any, data: Buffer) -> Buffer:
-        use = self._locals.get(variable) or self.writes.get(variable)
-        if use is None:
-            self.specs.setdefault(variable, variable._spec)
-            use = Use(self.reads.setdefault(variable, Storage()))
+        if variable in self._locals:
+            return self.alias(data, self._locals[variable])
+        use, spec = self.writes.get(variable) or (
+            Use(self.reads.setdefault(variable, Storage())),
+            self.specs.setdefault(variable, variable._spec),
+        )
+        if spec is not variable._spec:
+            raise overtaken()
         return self.alias(data, use)
 
     def created(self, variable: Any, data: Buffer) -> None:
         self._locals[variable] = self.use(data)
 
-    def assigned(self, variable: Any, data: Buffer) -> None:
+    def assigned(self, variable: Any, data: Buffer, spec: Spec) -> None:
         if variable in self._locals:
             self._locals[variable] = self.use(data)
         else:
             self.specs.setdefault(variable, variable._spec)
-            self.writes[variable] = self.use(data)
+            self.writes[variable] = self.use(data), spec
 
     def advanced(self, advance: Advance, numbers: Sequence[float]) -> Sequence[float]:
         self.advances.append(advance)

@@ -1,5 +1,6 @@
 """`Recording`: one signature of a jitted function, ready to replay."""
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from shaped.replay import trees
 from shaped.replay.executable import Executable
 from shaped.replay.gradient import Pullback, Replayed
 from shaped.replay.graph import Storage, Use
-from shaped.replay.recorder import Recorder
+from shaped.replay.recorder import Recorder, overtaken
 from shaped.tensor.spec import Spec
 from shaped.tensor.value import Value, new
 
@@ -29,7 +30,7 @@ class Traced:
 Origin: TypeAlias = int | Parameter | Traced
 """Where a gradient goes. An int is the position of a tensor argument."""
 
-_buffer = operator.attrgetter("_buffer")
+_buffer_and_spec = operator.attrgetter("_buffer", "_spec")
 _spec_and_frozen = operator.attrgetter("_spec", "_frozen")
 
 
@@ -66,30 +67,29 @@ class Recording:
         ]
         self._variables = list(recorder.specs)
         self._states = [(spec, variable._frozen) for variable, spec in recorder.specs.items()]
-        self._writes = [
-            (variable, use, variable._spec) for variable, use in recorder.writes.items()
-        ]
+        self._writes = [(variable, *written) for variable, written in recorder.writes.items()]
         self._parameters = {x._mark: x for x in recorder.specs if isinstance(x, Parameter)}
         self._has_gradients = bool(trees.gradients_in(template))
 
         shared = [slot.use.storage for slot in slots]
         shared += [x for slot in slots if slot.pullback for x in slot.pullback.residuals]
-        written = [use.storage for use in recorder.writes.values()]
+        written = [use.storage for use, _ in recorder.writes.values()]
         self.executable = executable = Executable(
             recorder.nodes, dict.fromkeys((*shared, *written))
         )
-        needed = set(executable.inputs)
-        self._constants = {x: data for x, data in recorder.constants.items() if x in needed}
-        reads = {x: variable for variable, x in recorder.reads.items() if x in needed}
-        self._read_storages, self._read_variables = list(reads), list(reads.values())
         self._in_place = [
-            (use.storage, variable)
+            (use.storage, recorder.reads[variable], variable)
             for variable, use, spec in self._writes
             if variable in recorder.reads
             and spec is recorder.specs[variable]
             and use.storage.nbytes == spec.layout.nbytes
             and executable.can_overwrite(recorder.reads[variable], use.storage)
         ]
+        needed = {*executable.inputs, *(old for _, old, _ in self._in_place)}
+        self._constants = {x: data for x, data in recorder.constants.items() if x in needed}
+        self._read_variables = [variable for variable, x in recorder.reads.items() if x in needed]
+        self._read_storages = [recorder.reads[variable] for variable in self._read_variables]
+        self._read_specs = [recorder.specs[variable] for variable in self._read_variables]
 
     def is_valid(self) -> bool:
         """Whether the models are still wired, placed and frozen as they were."""
@@ -100,14 +100,17 @@ class Recording:
     def replay(self, tensors: Sequence[Value]) -> Any:
         """Do the call again, on these tensor arguments."""
         if not self._writes and not self._advances:
-            return self._run(tensors, {}, None)
-        # Ownership is judged first, since the rest of `buffers` would count as other holders.
-        change, buffers = Change(), {x: v._buffer for x, v in self._in_place if owns_memory(v)}
+            return self._run(tensors, self._inputs(tensors), None)
+        # Ownership is judged first, since `buffers` would count as another holder.
+        owned = [entry for entry in self._in_place if owns_memory(entry[2])]
+        change, buffers = Change(), self._inputs(tensors)
+        for new_value, old_value, _ in owned:
+            buffers[new_value] = buffers[old_value]
         return change.make(lambda: self._run(tensors, buffers, change), lambda: self._bind(buffers))
 
     def rehearse(self, tensors: Sequence[Value]) -> tuple[Any, list[tuple[Variable, Value]]]:
         """The result of a replay, and the values that it would give variables. Nothing changes."""
-        change, buffers = Change(), dict[Storage, Buffer]()
+        change, buffers = Change(), self._inputs(tensors)
         try:
             result = self._run(tensors, buffers, change)
         finally:
@@ -123,14 +126,21 @@ class Recording:
             else:
                 variable._rebind(data.at(offset), spec)
 
-    def _run(
-        self, tensors: Sequence[Value], buffers: dict[Storage, Buffer], change: Change | None
-    ) -> Any:
-        """Run the kernels, which fill `buffers`, and give the result."""
-        buffers.update(zip(self._read_storages, map(_buffer, self._read_variables), strict=True))
+    def _inputs(self, tensors: Sequence[Value]) -> dict[Storage, Buffer]:
+        """The buffers that the kernels read. Each variable's is taken together with its spec."""
+        held = list(itertools.chain.from_iterable(map(_buffer_and_spec, self._read_variables)))
+        if held[1::2] != self._read_specs:
+            raise overtaken()
+        buffers = dict(zip(self._read_storages, held[::2], strict=True))
         buffers.update(self._constants)
         for storage, x in zip(self._arguments, tensors, strict=True):
             buffers[storage] = x._data
+        return buffers
+
+    def _run(
+        self, tensors: Sequence[Value], buffers: dict[Storage, Buffer], change: Change | None
+    ) -> Any:
+        """Run the kernels, which add their results to `buffers`, and give the call's."""
         live: list[float] = []
         if change is not None:
             for advance in self._advances:

@@ -15,7 +15,7 @@ from shaped.shapes.axes import check_limits
 from shaped.tensor import filling, sources
 from shaped.tensor.observing import observer
 from shaped.tensor.spec import Place, Spec
-from shaped.tensor.value import Value, new, spec_of
+from shaped.tensor.value import Value, contents, new, spec_of
 
 _PIECE = 1 << 16
 """How many elements are checked and converted at a time."""
@@ -91,22 +91,24 @@ def numpy(x: Value, /, *, copy: bool = True) -> NDArray[Any]:
 
 
 def _download(op: str, x: Value) -> NDArray[Any]:
-    spec = spec_of(op, x)
+    spec_of(op, x)
     observer().left_device(op)
+    data, spec = contents(x)
     try:
-        return spec.device.backend.download(x._data, spec.layout)
+        return spec.device.backend.download(data, spec.layout)
     except MemoryError as error:
         raise OutOfMemory(f"{op}: {error}") from None
 
 
 def shared(x: Value) -> NDArray[Any]:
     """A read-only array over the tensor's own memory, which is then never reused or overwritten."""
-    device = spec_of("numpy", x).device
+    spec_of("numpy", x)
     observer().left_device("numpy")
-    if not isinstance(device.backend, HostBackend):
-        raise ValueError(f"a tensor on {device!r} cannot become an array without a copy")
-    x._data.disown()
-    array = view(x._data, x._spec.layout)
+    data, spec = contents(x)
+    if not isinstance(spec.device.backend, HostBackend):
+        raise ValueError(f"a tensor on {spec.device!r} cannot become an array without a copy")
+    data.disown()
+    array = view(data, spec.layout)
     array.flags.writeable = False
     return array
 

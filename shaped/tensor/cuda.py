@@ -9,6 +9,8 @@ from shaped import dtypes
 from shaped.backends.cuda import INSTALL
 from shaped.dtypes import Dtype, Floating, bf16
 from shaped.errors import DeviceUnavailable
+from shaped.ir.layout import Layout
+from shaped.ir.memory import Buffer
 from shaped.result import twin
 from shaped.shapes.axes import check_limits
 from shaped.tensor import arrays, dlpack
@@ -16,7 +18,7 @@ from shaped.tensor.device import Device, whole_setting
 from shaped.tensor.observing import observer
 from shaped.tensor.ops import conversion
 from shaped.tensor.spec import Place, Spec
-from shaped.tensor.value import Value, new
+from shaped.tensor.value import Value, contents, new
 
 if TYPE_CHECKING:
     from shaped.backends.cuda.backend import CudaBackend
@@ -109,7 +111,7 @@ class Cuda(Device["Cuda"]):
         self, x: Value, stream: object, max_version: tuple[int, int] | None, copy: bool
     ) -> object:
         observer().left_device("__dlpack__")
-        buffer, layout = x._data, x._spec.layout
+        buffer, layout = self._held(x)
         if copy:
             buffer, layout = self.backend.dense(buffer, layout)
         capsule = self.backend.capsule(buffer, layout, stream, max_version)
@@ -119,9 +121,16 @@ class Cuda(Device["Cuda"]):
         if x._spec.dtype is bf16:
             raise AttributeError("__cuda_array_interface__ has no bfloat16. Use DLPack.")
         observer().left_device("__cuda_array_interface__")
+        buffer, layout = self._held(x)
         # The consumer holds only the tensor, and a parameter lets go of its memory when it changes.
-        weakref.finalize(x, id, x._data).atexit = False
-        return self.backend.interface(x._data, x._spec.layout)
+        weakref.finalize(x, id, buffer).atexit = False
+        return self.backend.interface(buffer, layout)
+
+    def _held(self, x: Value) -> tuple[Buffer, Layout]:
+        buffer, spec = contents(x)
+        if self._joined(spec.device) is None:
+            raise BufferError(f"another thread has moved this tensor to {spec.device!r}")
+        return buffer, spec.layout
 
     def __repr__(self) -> str:
         settings = (f"{name}={value}" for name, value in self._settings.items())

@@ -14,6 +14,7 @@ from shaped.tensor.observing import active as observers
 from shaped.tensor.observing import observer
 from shaped.tensor.plan import Op, Plan, remember
 from shaped.tensor.recording import record
+from shaped.tensor.spec import Spec
 from shaped.tensor.value import Value, blank, new, not_a_tensor
 
 _plans: dict[tuple[Any, ...], Plan] = {}
@@ -26,10 +27,12 @@ def apply(op: Op, operands: Sequence[Value], numbers: Sequence[float] = ()) -> V
     try:
         if len(operands) == 1:
             (x,) = operands
-            key, buffers, histories = (op, x._spec), [x._data], [x._history]
+            data, spec = x._data, x._spec  # As `contents` reads them.
+            key, buffers, histories = (op, spec), [data], [x._history]
         elif len(operands) == 2:
             x, y = operands
-            key, buffers = (op, x._spec, y._spec), [x._data, y._data]
+            data, spec, y_data, y_spec = x._data, x._spec, y._data, y._spec
+            key, buffers = (op, spec, y_spec), [data, y_data]
             histories = [x._history, y._history]
         else:
             key, buffers, histories = _unpacked(op, operands)
@@ -89,21 +92,21 @@ def apply_change(
     operands: Sequence[Value],
     numbers: Sequence[float],
     overwrite: Mapping[int, int],
-    results: list[Buffer],
+    results: list[tuple[Buffer, Spec]],
 ) -> None:
     """`apply_all`, off the tape, as the kernel that decides a change.
 
-    The buffers are put in `results` before it runs, since the caller needs them even if this is
-    interrupted.
+    Each result replaces the operand at its position, and goes in `results` with that one's spec.
+    It is there before the kernel runs, since the caller needs it even if this is interrupted.
     """
     key, buffers, _ = _unpacked(op, operands)
     plan = (observers and observer().planned(op, key[1:])) or _plans.get(key) or _plan(key)
     kernel = _add_results(plan, buffers, overwrite)
-    results += buffers[len(operands) :]
+    results += zip(buffers[len(operands) :], key[1:], strict=False)
     change.write(kernel, buffers, numbers, in_place=bool(overwrite))
     if observers:
         observer().ran(op, plan, key[1:], buffers, numbers)
-        results[:] = buffers[len(operands) :]
+        results[:] = zip(buffers[len(operands) :], key[1:], strict=False)
 
 
 def _add_results(plan: Plan, buffers: list[Buffer], overwrite: Mapping[int, int]) -> Kernel:
@@ -123,8 +126,9 @@ def _unpacked(
     for x in operands:
         if not isinstance(x, Value):
             raise not_a_tensor(op.label, x) from None
-        key.append(x._spec)
-        buffers.append(x._data)
+        data, spec = x._data, x._spec
+        key.append(spec)
+        buffers.append(data)
         histories.append(x._history)
     return tuple(key), buffers, histories
 

@@ -63,7 +63,7 @@ class Observer:
     def created(self, variable: Value, data: Buffer) -> None:
         """A variable has been made."""
 
-    def assigned(self, variable: Value, data: Buffer) -> None:
+    def assigned(self, variable: Value, data: Buffer, spec: Spec) -> None:
         """A variable is about to take `data` as its value."""
 
     def advanced(self, advance: Advance, numbers: Sequence[float]) -> Sequence[float]:

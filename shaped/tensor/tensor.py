@@ -26,7 +26,7 @@ from shaped.tensor.methods import TensorMethods
 from shaped.tensor.ops import activations, conversion, logic, reductions, slicing, views
 from shaped.tensor.patterns import Unranked
 from shaped.tensor.spec import Place
-from shaped.tensor.value import Value, new, results_are
+from shaped.tensor.value import Value, contents, new, results_are
 
 S = TypeVar("S", bound=tuple[Any, ...], default=Any)
 E = TypeVar("E", bound=DType, default=Any, covariant=True)
@@ -213,12 +213,13 @@ class Tensor(TensorMethods[S, E, D], Generic[S, E, D]):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """Values, dim names and device are pickled. The tape is not."""
-        spec = self._spec
-        return _unpickle, (arrays.numpy(self).tobytes(), spec.shape, spec.dtype, spec.device)
+        held = new(*contents(self))
+        spec = held._spec
+        return _unpickle, (arrays.numpy(held).tobytes(), spec.shape, spec.dtype, spec.device)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """The same values off the tape. They never change, so they need no memory of their own."""
-        return new(self._data, self._spec)  # type: ignore[return-value]
+        return new(*contents(self))  # type: ignore[return-value]
 
     def __copy__(self) -> Self:
         return self

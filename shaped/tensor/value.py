@@ -1,5 +1,6 @@
 """`Value`: a tensor as ops see it, before `Tensor` adds its methods and type parameters."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,13 @@ class Value:
         history = self._history
         return history if isinstance(history, Source) else None
 
+
+contents: Callable[[Value], tuple[Buffer, Spec]] = operator.attrgetter("_data", "_spec")
+"""A tensor's buffer with the spec that describes it, even if another thread is converting it.
+
+Python switches threads only at a call or a loop. A variable's `_data` is a call and its `_spec` is
+not, so the two belong together when they are read in this order, with nothing in between.
+"""
 
 result_type: type[Value] = Value
 """What ops return. They cannot import `Tensor`, since they are its methods."""

@@ -8,7 +8,7 @@ from shaped.errors import ShapeError, TapeError
 from shaped.tensor.gradients import Gradients, add_shares
 from shaped.tensor.observing import observer
 from shaped.tensor.ops.creation import ones
-from shaped.tensor.value import Value, new, spec_of
+from shaped.tensor.value import Value, contents, new, spec_of
 
 
 def trace(x: Value, /) -> Value:
@@ -21,13 +21,13 @@ def trace(x: Value, /) -> Value:
             source = Source(x, () if past.spent else (past,), past.marks)
         else:
             source = Source(x, (), past)
-    return new(x._data, spec, source)
+    return new(*contents(x), source)
 
 
 def detach(x: Value, /) -> Value:
     """`x` as a constant: no gradient flows back through it, and none is missed."""
-    spec = spec_of("detach", x)
-    return new(x._data, spec)
+    spec_of("detach", x)
+    return new(*contents(x))
 
 
 def backward(x: Value, /, *, keep: bool = False, trace: bool = False) -> Gradients:
