@@ -128,6 +128,16 @@ def test_depthwise_in_tiles(image, kernel, stride, dtype):
     check(Cpu(threads=3), (2, 2, *image), (2, 1, *kernel), dtype, **settings)
 
 
+@pytest.mark.parametrize("place", [(0, 0), (2, 1), (3, 3)])
+def test_a_nan_reaches_only_the_depthwise_taps_that_meet_it(dev, place):
+    image = np.ones((2, 4, 4), np.float32)
+    image[0][place] = np.nan
+    weight = dev.ones((2, 1, 2, 2))
+    found = dev.tensor(image).conv2d(weight.trace(), groups=2).sum().backward()[weight]
+    expected = np.lib.stride_tricks.sliding_window_view(image, (3, 3), (1, 2)).sum((3, 4))
+    np.testing.assert_array_equal(found.numpy()[:, 0], expected)
+
+
 @pytest.mark.parametrize("dtype", [f32, bf16])
 def test_a_batch_that_is_staged_in_parts(monkeypatch, dtype):
     monkeypatch.setattr(convolution, "_STAGED_BYTES", 1)

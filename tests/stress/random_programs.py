@@ -56,6 +56,22 @@ class Trial:
         ]
         self.order = draw.pick([0, 1, 1, 1, 2] if draw.dtype in (f32, f64) else [0, 1])
         self.views_inside = draw.chance(0.5)
+        if draw.chance(0.3):
+            self.spoil()
+
+    def spoil(self):
+        """Make one element infinite or NaN. One outside every view must not show in a result.
+
+        Kernels may skip a product with padding or with a hidden key, or not, and Winograd subtracts
+        infinities. So in those families it is a NaN in the image or the queries.
+        """
+        draw = self.draw
+        if self.family in ("convolutions", "depthwise", "winograd", "attention"):
+            array, value, self.order = draw.arrays[0], np.nan, min(self.order, 1)
+        else:
+            array, value = draw.pick(draw.arrays), draw.pick([np.nan, np.inf, -np.inf])
+        if array.size and array.dtype.kind not in "iub":
+            array.flat[draw.randrange(array.size)] = value
 
     def compute(self, *given):
         leaves = [x.trace() if self.order and is_float(x) else x for x in given]

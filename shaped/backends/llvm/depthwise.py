@@ -3,9 +3,9 @@
 A tile's part of the image is copied into a field, with its padding, and with a plane for each
 phase of the strides. The features are laid out with the field's pitch. Each tap is then one fixed
 distance from its feature, so vectors run on across the ends of rows, however short those are.
-In the weight's gradient those lanes are multiplied by 0, so an infinity can give other taps NaN.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -158,7 +158,7 @@ class _Kernel(KernelFunction):
         self.by_tap = self.claim((_MAX_TAPS + _TAPS_AT_ONCE) * self.lanes * self.size)
         self.tile_bytes = self.height * self.pitch * self.size
         self.phase_bytes = self.rows * self.pitch * self.size
-        # The last vectors read on past the field, and must meet no NaN there.
+        # The last vectors read on past the field, where a subnormal number would slow them.
         staged = self.phases[0] * self.phases[1] * self.phase_bytes
         with self.loop(staged, used + _SLACK, self.lanes * self.size) as offset:
             self.store(self.constant(0, self.kind), self.field + offset)
@@ -186,10 +186,7 @@ class _Kernel(KernelFunction):
         dtype, count = self.style.dtype, len(targets)
         kind, step = Type(stored_as(dtype), count * self.lanes), xs.step // count
         offsets = vectors.lane_offsets(self, step * plane.elements.column_step, kind.lanes)
-
-        def each(x: Value) -> Value:
-            return self.splat(x.to("trunc", "i32"), kind.lanes)
-
+        each = functools.partial(self._each, lanes=kind.lanes)
         ahead = plane.elements.row_step * self.height * ys.step  # That is where the next tile is.
         ramp = self.integers(range(kind.lanes)) * each(step)
         with self.loop(0, self.pitch, self.lanes) as j:
@@ -210,6 +207,9 @@ class _Kernel(KernelFunction):
                     row = target + (i * self.pitch + j) * self.size
                     value = vectors.widened(phase, dtype)
                     vectors.write(self, value, row, Access.ADJACENT, row, kept)
+
+    def _each(self, x: Value, lanes: int) -> Value:
+        return self.splat(x.to("trunc", "i32"), lanes)
 
     def _scalar(self, place: Value) -> Value:
         dtype = self.style.dtype
@@ -272,6 +272,8 @@ class _Gradient(_Kernel):
     def __init__(self, style: _Style, at_once: int) -> None:
         super().__init__(style, buffers=3, features_at=1)
         weight = self.buffers[2]
+        self.first_columns = self.integers(range(self.lanes)) % self._each(self.pitch, self.lanes)
+        self.advance = self._each(self.constant(self.lanes) % self.pitch, self.lanes)
         with self.loop(self.start, self.stop) as filter:
             channel = filter // self.multiplier
             with self.loop(0, self.taps + at_once) as tap:
@@ -280,7 +282,7 @@ class _Gradient(_Kernel):
                 self._fill_field(self.image.at(n, channel), top, left)
                 self._fill_tile(self.features.at(n, filter), top, left)
                 with self.loop(0, self.taps, at_once) as first:
-                    self._accumulate([first + i for i in range(at_once)])
+                    self._accumulate([first + i for i in range(at_once)], top, left)
             with self.loop(0, self.taps) as tap:
                 terms = self.load(self.kind, self._total(tap))
                 total = self.lane(across_lanes(lambda a, b: self.binary("fadd", a, b), terms))
@@ -298,22 +300,33 @@ class _Gradient(_Kernel):
             yield n, top, left
 
     def _fill_tile(self, plane: _Plane, top: Value, left: Value) -> None:
-        own = plane._replace(width=self.smaller(plane.width, left + self.width))
         ys, xs = (_Walk(start, self.constant(1)) for start in (top, left))
-        self._stage([self.tile], self.height, own, ys, xs)
-        self.store(self.constant(0, self.kind), self.tile + self.tile_bytes)
+        self._stage([self.tile], self.height, plane, ys, xs)
 
     def _total(self, tap: Value) -> Value:
         return self.by_tap + tap * (self.lanes * self.size)
 
-    def _accumulate(self, taps: list[Value]) -> None:
+    def _accumulate(self, taps: list[Value], top: Value, left: Value) -> None:
         """Add a tile's terms to some taps' totals. Taps past the last repeat it, to no effect."""
         places = [self.field + self._distance(self.smaller(tap, self.taps - 1)) for tap in taps]
         sums = [Variable(self.constant(0, self.kind)) for _ in taps]
-        with self.loop(0, self.tile_bytes, self.lanes * self.size) as offset:
+        with self._vectors(top, left) as (offset, is_feature):
             given = self.load(self.kind, self.tile + offset)
             for place, total in zip(places, sums, strict=True):
                 pixels = self.load(self.kind, place + offset)
-                total.value = self.intrinsic("fmuladd", given, pixels, total.value)
+                more = self.intrinsic("fmuladd", given, pixels, total.value)
+                total.value = self.select(is_feature, more, total.value)
         for place, total in zip(map(self._total, taps), sums, strict=True):
             self.store(self.binary("fadd", self.load(self.kind, place), total.value), place)
+
+    @contextmanager
+    def _vectors(self, top: Value, left: Value) -> Iterator[tuple[Value, Value]]:
+        """Each vector of a tile, and the lanes that hold features. Others may lie over a NaN."""
+        stop = self.smaller(self.features.height - top, self.height) * self.pitch
+        width = self.smaller(self.features.width - left, self.width)
+        column, pitch = Variable(self.first_columns), self._each(self.pitch, self.lanes)
+        with self.loop(0, stop, self.lanes) as start:
+            within = vectors.first_lanes(self, stop - start, self.lanes)
+            yield start * self.size, within & (column.value < self._each(width, self.lanes))
+            ahead = column.value + self.advance
+            column.value = self.select(ahead < pitch, ahead, ahead - pitch)
