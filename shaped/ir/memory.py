@@ -90,9 +90,9 @@ class Alias(Buffer):
 
 
 def unaliased(buffer: Buffer) -> Buffer:
-    """The buffer that an alias stands for."""
-    while isinstance(buffer, Alias):
-        buffer = buffer.source
+    """The buffer that an alias stands for, or the same view of it."""
+    while isinstance(root := buffer.owner or buffer, Alias):
+        buffer = root.source.at(buffer.address - root.address)
     return buffer
 
 

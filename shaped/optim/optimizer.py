@@ -127,11 +127,14 @@ class Optimizer(ABC):
     @property
     def steps(self) -> int:
         """How many updates there have been, counting any that overflowed."""
+        observing.observer().counted("an optimizer's steps")
         return self._steps
 
     @property
     def scheduled_lr(self) -> float:
         """`lr`, times the schedule's factor for the next update."""
+        if self.schedule is not None:
+            observing.observer().counted("an optimizer's scheduled_lr")
         return self.lr * self._factor()
 
     def backward(self, loss: Tensor[tuple[()], Floating, Any], /) -> Gradients:
@@ -166,8 +169,7 @@ class Optimizer(ABC):
         op = fused.update(self._rule, self._loss_scale is not None, *[x.dtype for x in specs])
         overwrite = {i: i for i, variable in enumerate(variables) if owns_memory(variable)}
         if observed := bool(observing.active):
-            refits = self._refits
-            observing.observer().assumed(lambda: self._refits == refits)
+            observing.assuming(lambda: self._refits)
         change, results = Change(), list[tuple[memory.Buffer, Spec]]()
 
         def run() -> None:

@@ -1,9 +1,13 @@
 """An optimizer's numeric settings, which are checked whenever they are set."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+
+from shaped.ir.interrupts import Undo
+from shaped.tensor import observing
 
 T = TypeVar("T")
 
@@ -70,8 +74,13 @@ class Setting(Generic[T]):
         self._name = name
 
     def __get__(self, owner: _Configured, kind: type | None = None) -> T:
-        value: Any = self if owner is None else owner._get(self._name)
+        value: Any = self if owner is None else observing.assuming(lambda: owner._get(self._name))
         return value  # type: ignore[no-any-return]
 
     def __set__(self, owner: _Configured, value: T) -> None:
-        owner._set(self._name, value)
+        def assign(undos: list[Undo]) -> tuple[()]:
+            undos.append(functools.partial(owner._set, self._name, owner._get(self._name)))
+            owner._set(self._name, value)
+            return ()
+
+        observing.advanced(assign, [])

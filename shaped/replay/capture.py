@@ -7,6 +7,7 @@ from typing import Any
 from shaped.autodiff import tape
 from shaped.autodiff.marks import Mark
 from shaped.errors import DeviceError, JitError
+from shaped.ir.memory import unaliased
 from shaped.nn.parameter import Parameter
 from shaped.replay import gradient, trees
 from shaped.replay.graph import Storage, Use
@@ -15,6 +16,8 @@ from shaped.replay.recording import Origin, Recording, Slot, Traced
 from shaped.tensor.observing import observed_by
 from shaped.tensor.tensor import Tensor
 from shaped.tensor.value import Value, new
+
+_KEEP = "Keep state in an nn.Buffer"
 
 
 class _Unrepeatable(Exception):
@@ -82,8 +85,10 @@ class _Call:
         self._check_gradients()
         if recorder.ran_backward and self.traced:
             raise _Unrepeatable("it calls backward, and an argument is on a tape from outside")
+        if recorder.counter:
+            raise _Unrepeatable(f"it reads {recorder.counter}. Count in an nn.Buffer")
         if not recorder.structure.is_unchanged():
-            raise _Unrepeatable("it rebinds an attribute or a name. Keep state in an nn.Buffer")
+            raise _Unrepeatable(f"it changes an attribute, a name or a container. {_KEEP}")
         recorder.structure.forget_unread(set(recorder.constants.values()))
         made = recorder.forget_locals()
         if _persists(lambda: any(variable() is not None for variable in made)):
@@ -94,14 +99,23 @@ class _Call:
             return slots[-1]
 
         template = trees.mapped(self.result, Tensor, slot_of, copying=True)
-        if not any(_is_live(x._history) for x in trees.tensors_in(self.result)):
-            returned = {slot.use.storage for slot in slots}
-            returned |= {use.storage for use, _ in recorder.writes.values()}
-            if _persists(lambda: bool(recorder.survivors() - returned)):
-                raise _Unrepeatable("it keeps a tensor that it does not return. Use an nn.Buffer")
         marks = [getattr(x._history, "marks", x._history) for x in self.arguments]
         marks += [gradients._marks for gradients in self.given]
-        return Recording(recorder, list(self.arguments.values()), template, slots, marks)
+        arguments = list(self.arguments.values())
+        if not any(_is_live(x._history) for x in trees.tensors_in(self.result)):
+            self._check_nothing_is_kept()
+        return Recording(recorder, arguments, template, slots, marks)
+
+    def _check_nothing_is_kept(self) -> None:
+        """Let go of all the aliases that we know of. Any that is left has been put somewhere."""
+        self.result = trees.mapped(self.result, Tensor, _unaliased, copying=True)
+        for holder in (self.arguments, self.originals, self.origins, self.given):
+            holder.clear()
+        if _persists(self.recorder.has_survivors):
+            raise _Unrepeatable(
+                "it keeps a tensor, or returns one in an object that is no tuple, list, dict or "
+                f"dataclass. {_KEEP}"
+            )
 
     def _check_gradients(self) -> None:
         """Returned gradients must be those of parameters, which each replay can find again."""
@@ -146,6 +160,10 @@ class _Call:
                 source.subject = original
                 return position
         return None
+
+
+def _unaliased(x: Value) -> Value:
+    return new(unaliased(x._data), x._spec, x._history)
 
 
 def _is_live(history: tape.History) -> bool:

@@ -39,6 +39,7 @@ MYPY = False  # mypy takes this name to be true.
 _MAX_FAILURES = 2
 """A call that cannot be replayed gets a second chance, since a first one often sets things up."""
 _QUIET_RECORDINGS = 8
+_DEFERRING = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
 
 
 class RecordingWarning(UserWarning):
@@ -164,7 +165,7 @@ class Jitted(Generic[P, R]):
             strict=False,
         )
         different = dict.fromkeys(name for name, a, b in parts if a != b)
-        return " and ".join(different) or "a model's wiring, device, dtype or frozen state"
+        return " and ".join(different) or "a model, tensor or optimizer setting that it names"
 
 
 def _warn(message: str) -> None:
@@ -266,4 +267,6 @@ def jit(function: Any = None, /, *, verify: bool = False) -> Any:
         return _JittedModule(function, verify)
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"jit: takes a function, a method or a module, not {function!r}")
+    if any(test(function) for test in _DEFERRING):
+        raise TypeError("jit: cannot record a generator or a coroutine. Jit what it calls.")
     return Jitted(function, verify)

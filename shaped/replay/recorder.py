@@ -46,7 +46,8 @@ class Recorder(Observer):
     """Follows buffers by identity, and holds only constants, so the call frees memory as ever.
 
     One buffer can stand behind two arguments, or behind a parameter and its copy. So the function
-    is given an `Alias` for each argument, and for each read of a variable.
+    is given an `Alias` for each argument, and for each read of a variable. It gets one for each
+    op's result too, so that whatever it keeps can be told from what it returns or assigns.
     """
 
     def __init__(self) -> None:
@@ -61,6 +62,8 @@ class Recorder(Observer):
         self.assumptions: list[Callable[[], bool]] = []
         self.structure = Structure()
         self.ran_backward = False
+        self.counter = ""
+        """The name of a number that the call read, and that is another at every step."""
         self._locals: dict[Variable, Use] = {}
         # A `WeakKeyDictionary` would run Python as each buffer dies, and could swallow Ctrl-C.
         self._uses: dict[weakref.ref[Buffer], Use] = {}
@@ -84,9 +87,9 @@ class Recorder(Observer):
             self.constants[found.storage] = root
         return Use(found.storage, found.offset + data.address - root.address)
 
-    def survivors(self) -> set[Storage]:
-        """The results of ops that something still holds."""
-        return {use.storage for use in self._uses.copy().values() if use.storage.is_result}
+    def has_survivors(self) -> bool:
+        """Whether something still holds an argument, a variable's value or an op's result."""
+        return any(use.storage not in self.constants for use in self._uses.copy().values())
 
     def forget_locals(self) -> list[weakref.ref[Variable]]:
         """Let go of the variables that the call made, and give a way to see if they live on."""
@@ -108,8 +111,7 @@ class Recorder(Observer):
         for (storage, offset), spec in zip(inputs, specs, strict=True):
             storage.cover(offset, spec.layout)
         outputs = tuple(Storage(spec.layout.nbytes) for spec in plan.results)
-        for data, storage in zip(buffers[len(specs) :], outputs, strict=True):
-            self._place(data, Use(storage))
+        buffers[len(specs) :] = map(self.alias, buffers[len(specs) :], map(Use, outputs))
         passed: tuple[Number, ...] = tuple(x.live if isinstance(x, _Tagged) else x for x in numbers)
         backend = plan.results[0].device.backend
         name = getattr(plan.primitive, "name", op.name)
@@ -147,6 +149,9 @@ class Recorder(Observer):
 
     def assumed(self, holds: Callable[[], bool]) -> None:
         self.assumptions.append(holds)
+
+    def counted(self, name: str) -> None:
+        self.counter = name
 
     def used(self, module: object) -> None:
         self.structure.watch(module)

@@ -62,7 +62,7 @@ class Structure:
             self._watch_items(_Attributes(root), {name: getattr(root, name) for name in names})
 
     def watch_names(self, function: Callable[..., object]) -> None:
-        """Remember the modules and optimizers that a function names from outside itself.
+        """Remember the modules, optimizers and tensors that a function names from outside itself.
 
         So too for the functions of its own module that it names.
         """
@@ -79,7 +79,7 @@ class Structure:
                 value = holder[key]
             except (KeyError, ValueError):  # An attribute's name, or a variable not yet assigned.
                 continue
-            if any(isinstance(part, _WIRING) for part in _parts(value)):
+            if next(_parts(value), None) is not None:
                 self._remember(holder, key, value)
             elif helper := _defined_beside(inner, value):
                 self.watch_names(helper)

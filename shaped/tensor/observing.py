@@ -6,7 +6,7 @@ to variables, state that lives on the host, and data that leaves the device.
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from shaped.ir.interrupts import Undo
 from shaped.ir.memory import Buffer
@@ -14,6 +14,8 @@ from shaped.tensor.plan import Op, Plan
 from shaped.tensor.scoped import Local, Scoped
 from shaped.tensor.spec import Spec
 from shaped.tensor.value import Value
+
+T = TypeVar("T")
 
 Advance: TypeAlias = Callable[[list[Undo]], Sequence[float]]
 """Moves some state on the host one step on, and gives that step's numbers.
@@ -73,6 +75,9 @@ class Observer:
     def assumed(self, holds: Callable[[], bool]) -> None:
         """What runs from here on is right only while `holds()` is true."""
 
+    def counted(self, name: str) -> None:
+        """Python has been given a number that every step changes."""
+
     def used(self, module: object) -> None:
         """A module has been called, or searched for its variables."""
 
@@ -124,6 +129,13 @@ def observed_by(new: Observer) -> Scoped:
 def unobserved() -> Scoped:
     """A block for work that is done once, such as making an optimizer's state."""
     return observed_by(_NOBODY)
+
+
+def assuming(read: Callable[[], T]) -> T:
+    """`read()`: a value on the host that seldom changes, for Python to compute with."""
+    value = read()
+    observer().assumed(lambda: read() == value)
+    return value
 
 
 def advanced(advance: Advance, undos: list[Undo]) -> Sequence[float]:

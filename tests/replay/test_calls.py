@@ -198,6 +198,12 @@ def test_bad_arguments(dev):
     with pytest.raises(TypeError, match="takes a function"):
         shaped.jit(3)
 
+    async def awaited(): ...
+
+    for deferring in awaited, lambda: (yield):
+        with pytest.raises(TypeError, match="a generator or a coroutine"):
+            shaped.jit(deferring)
+
 
 def test_repeated_recording_names_the_argument_and_the_cache_is_bounded(dev):
     @shaped.jit
@@ -209,42 +215,6 @@ def test_repeated_recording_names_the_argument_and_the_cache_is_bounded(dev):
             scale(dev.ones((2,)), epoch)
     assert [warning.filename for warning in caught] == [__file__]
     assert len(scale._cache.entries) == 64
-
-
-def test_state_kept_in_python_falls_back_to_eager(dev):
-    class Counter(nn.Module):
-        def __init__(self):
-            self.total = dev.zeros((1,))
-
-        @shaped.jit
-        def forward(self, x):
-            self.total = self.total + x
-            return self.total
-
-    counter = Counter()
-    with pytest.warns(RecordingWarning, match="nn.Buffer"):
-        assert [counter(dev.ones((1,))).tolist() for _ in range(4)] == [[1], [2], [3], [4]]
-
-    kept = []
-    keep = shaped.jit(lambda x: kept.append(x + 1))
-    with pytest.warns(RecordingWarning, match="does not return"):
-        for _ in range(4):
-            keep(dev.ones((1,)))
-    assert len(kept) == 4
-
-
-def test_state_made_on_the_first_call_is_kept(dev):
-    state = {}
-
-    @counted
-    def count():
-        if "buffer" not in state:
-            state["buffer"] = nn.Buffer(dev.zeros(()))
-        state["buffer"].assign(state["buffer"] + 1)
-
-    for _ in range(5):
-        count()
-    assert (state["buffer"].item(), count.calls) == (5, 2)
 
 
 def test_a_model_is_freed_with_its_recordings(dev):

@@ -1,0 +1,168 @@
+"""State that lives in Python. A jitted function gives eager's results, by replaying or not."""
+
+import collections
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+import shaped
+from shaped import Cpu, RecordingWarning, nn, optim
+
+dev = Cpu()
+
+
+def in_an_attribute():
+    class Counter(nn.Module):
+        def __init__(self):
+            self.total = dev.zeros((1,))
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total
+
+    return Counter().forward, lambda y: y.tolist()
+
+
+def in_a_closure():
+    total = dev.zeros((1,))
+
+    def add(x):
+        nonlocal total
+        total = total + x
+        return total
+
+    return add, lambda y: y.tolist()
+
+
+def kept_and(keep, give):
+    def case():
+        kept = collections.deque()
+
+        def function(x):
+            y = x + 1
+            kept.append(keep(x, y))
+            return give(y)
+
+        return function, lambda _: [x.tolist() for x in kept]
+
+    return case
+
+
+def in_an_object(make):
+    return lambda: (lambda x: SimpleNamespace(y=make(x)), lambda result: result.y.tolist())
+
+
+def training(body, **options):
+    """A step that moves one weight down by the learning rate, among what `body` does."""
+
+    def case():
+        model = nn.Linear(1, 1, bias=False)
+        model.weight.assign(dev.zeros((1, 1)))
+        opt = optim.SGD(model, lr=1.0, **options)
+
+        def update():
+            opt.update(model.forward_mut(dev.ones((1,))).sum().backward())
+
+        return lambda x: body(opt, update, x), lambda y: (y.tolist(), model.weight.tolist(), opt.lr)
+
+    return case
+
+
+def after_update(read):
+    return lambda opt, update, x: update() or x * read(opt)
+
+
+CANNOT_REPLAY = {
+    "an attribute": (in_an_attribute, "changes an attribute"),
+    "a closure": (in_a_closure, "changes an attribute, a name"),
+    "a temporary": (kept_and(lambda x, y: y, lambda y: None), "keeps a tensor"),
+    "the result": (kept_and(lambda x, y: y, lambda y: y), "keeps a tensor"),
+    "a view of it": (kept_and(lambda x, y: y[0].detach(), lambda y: y), "keeps a tensor"),
+    "an argument": (kept_and(lambda x, y: x, lambda y: y), "keeps a tensor"),
+    "a result in an object": (in_an_object(lambda x: x + 1), "in an object"),
+    "an argument in an object": (in_an_object(lambda x: x), "in an object"),
+    "steps": (training(after_update(lambda opt: opt.steps)), "reads an optimizer's steps"),
+    "scheduled_lr": (
+        training(after_update(lambda opt: opt.scheduled_lr), schedule=lambda step: step + 1),
+        "reads an optimizer's scheduled_lr",
+    ),
+}
+
+
+@pytest.mark.parametrize(("case", "reason"), CANNOT_REPLAY.values(), ids=CANNOT_REPLAY)
+def test_what_cannot_be_replayed_runs_eagerly(case, reason):
+    def run(wrap):
+        function, look = case()
+        function = wrap(function)
+        return [look(function(dev.tensor([float(i)]))) for i in range(5)]
+
+    expected = run(lambda function: function)
+    with pytest.warns(RecordingWarning, match=reason):
+        assert run(shaped.jit) == expected
+
+
+def test_state_made_on_the_first_call_is_kept():
+    state, calls = {}, []
+
+    @shaped.jit
+    def count():
+        calls.append(None)
+        if "buffer" not in state:
+            state["buffer"] = nn.Buffer(dev.zeros(()))
+        state["buffer"].assign(state["buffer"] + 1)
+
+    for _ in range(5):
+        count()
+    assert (state["buffer"].item(), len(calls)) == (5, 2)
+
+
+def test_a_named_tensor_that_is_rebound_is_recorded_again():
+    calls, masks = [], {}
+
+    @shaped.jit
+    def masked(x):
+        calls.append(None)
+        return x * scale * masks["first"]
+
+    for a, b in (2.0, 3.0), (5.0, 3.0), (5.0, 7.0):
+        scale, masks["first"] = dev.tensor(a), dev.tensor(b)
+        assert [masked(dev.tensor(x)).item() for x in (1.0, 2.0)] == [a * b, 2 * a * b]
+    assert len(calls) == 3
+
+
+def test_a_setting_that_is_read_is_never_stale():
+    function, _ = training(lambda opt, update, x: opt if x is None else x * opt.lr)()
+    opt, scaled = function(None), shaped.jit(function)
+    for opt.lr in 0.5, 0.5, 0.25, 0.5:
+        assert scaled(dev.ones(())).item() == opt.lr
+
+
+def test_a_setting_that_is_set_is_set_by_each_replay():
+    model, calls = nn.Linear(1, 1, bias=False), []
+    model.weight.assign(dev.zeros((1, 1)))
+    opt = optim.SGD(model, lr=1.0)
+
+    @shaped.jit
+    def step(lr, index):
+        calls.append(None)
+        opt.lr = lr
+        opt.update(model.forward_mut(dev.ones((1,))).take(0, index).sum().backward())
+
+    for lr in 2.0, 16.0, 2.0, 16.0, 2.0:
+        step(lr, dev.tensor([0]))
+    with contextlib.suppress(IndexError):
+        step(16.0, dev.tensor([9]))
+    assert (model.weight.tolist(), opt.lr, len(calls)) == ([[-38]], 2, 2)
+
+
+def test_a_setting_may_decay_inside():
+    def decaying(opt, update, x):
+        opt.lr *= 0.5
+        update()
+        return x
+
+    function, look = training(decaying)()
+    step = shaped.jit(function)
+    found = [look(step(dev.ones(()))) for _ in range(4)]
+    assert found[-1] == (1, [[-15 / 16]], 1 / 16)
