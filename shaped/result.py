@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, NoReturn, ParamSpec, Self, TypeAlias, TypeVar, final
+from typing import Generic, Literal, NoReturn, ParamSpec, Self, TypeAlias, TypeVar, final
 
 from shaped.errors import DeviceError
 
@@ -18,9 +18,12 @@ E_co = TypeVar("E_co", bound=BaseException, covariant=True)
 @final
 @dataclass(frozen=True)
 class Ok(Generic[T_co]):
-    """A result that holds a `value`."""
+    """A result that holds a `value`. It is true, whatever that is."""
 
     value: T_co
+
+    def __bool__(self) -> Literal[True]:
+        return True
 
     def unwrap(self) -> T_co:
         """The value."""
@@ -38,9 +41,12 @@ class Ok(Generic[T_co]):
 @final
 @dataclass(frozen=True)
 class Err(Generic[E_co]):
-    """A result that holds an `error`."""
+    """A result that holds an `error`. It is false."""
 
     error: E_co
+
+    def __bool__(self) -> Literal[False]:
+        return False
 
     def unwrap(self) -> NoReturn:
         """Raise the error."""

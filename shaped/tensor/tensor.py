@@ -230,4 +230,5 @@ def _unpickle(raw: bytes, shape: Shape, dtype: Dtype, device: Place) -> Value:
 
 
 results_are(Tensor)
-hints.explain(Tensor, hints.TENSOR, settable=False)
+# On `Tensor` itself, `bool` and `int` would hide the built-ins from Python 3.14's annotations.
+hints.explain(TensorMethods, hints.TENSOR, settable=False)

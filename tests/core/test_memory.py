@@ -43,6 +43,7 @@ def test_result():
     ok, err = Ok(2), Err(failure)
     assert (ok.value, ok.unwrap(), ok.map(str), ok.and_then(lambda _: err)) == (2, 2, Ok("2"), err)
     assert err.map(str) is err.and_then(Ok) is err and err.error is failure
+    assert Ok(0) and not err
     with pytest.raises(OutOfMemory, match="full"):
         err.unwrap()
     assert attempt(err.unwrap) == err
