@@ -10,6 +10,7 @@ from shaped.dims import describe
 from shaped.dtypes import DType, i64
 from shaped.errors import ShapeError
 from shaped.tensor import arrays, generator
+from shaped.tensor.observing import observer
 from shaped.tensor.ops.gathering import take
 from shaped.tensor.ops.slicing import narrow
 from shaped.tensor.patterns import Resized
@@ -96,7 +97,7 @@ class Batches(Generic[T_co]):
         if peers is not None:
             seed, outer = peers._common_seed(seed, (*self._plan, taken)), peers._rows
         order = _permutation(seed, self._examples) if self._shuffle else None
-        iteration = object()
+        iteration, first_observer = object(), observer()
         try:
             for number, start in enumerate(self._starts[taken:], taken + 1):
                 rows = range(start, min(start + self._size, self._examples))
@@ -105,6 +106,8 @@ class Batches(Generic[T_co]):
                     rows, peers._rows = rows[first:last], last - first
                 self._under_way.pop(iteration, None)
                 self._under_way[iteration] = Position(seed, number)
+                if self._shuffle or observer() is not first_observer:
+                    observer().varied("it takes batches from a loader. Pass each as an argument")
                 yield self._batch(rows, order)  # type: ignore[misc]
         finally:
             self._under_way.pop(iteration, None)

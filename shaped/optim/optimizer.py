@@ -127,14 +127,14 @@ class Optimizer(ABC):
     @property
     def steps(self) -> int:
         """How many updates there have been, counting any that overflowed."""
-        observing.observer().counted("an optimizer's steps")
+        observing.observer().varied("it reads an optimizer's steps. Count in an nn.Buffer")
         return self._steps
 
     @property
     def scheduled_lr(self) -> float:
         """`lr`, times the schedule's factor for the next update."""
         if self.schedule is not None:
-            observing.observer().counted("an optimizer's scheduled_lr")
+            observing.observer().varied("it reads an optimizer's scheduled_lr. Read that outside")
         return self.lr * self._factor()
 
     def backward(self, loss: Tensor[tuple[()], Floating, Any], /) -> Gradients:

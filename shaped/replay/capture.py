@@ -85,8 +85,8 @@ class _Call:
         self._check_gradients()
         if recorder.ran_backward and self.traced:
             raise _Unrepeatable("it calls backward, and an argument is on a tape from outside")
-        if recorder.counter:
-            raise _Unrepeatable(f"it reads {recorder.counter}. Count in an nn.Buffer")
+        if recorder.variation:
+            raise _Unrepeatable(recorder.variation)
         if not recorder.structure.is_unchanged():
             raise _Unrepeatable(f"it changes an attribute, a name or a container. {_KEEP}")
         recorder.structure.forget_unread(set(recorder.constants.values()))

@@ -62,8 +62,8 @@ class Recorder(Observer):
         self.assumptions: list[Callable[[], bool]] = []
         self.structure = Structure()
         self.ran_backward = False
-        self.counter = ""
-        """The name of a number that the call read, and that is another at every step."""
+        self.variation = ""
+        """Why another call would not do the same, if the library knows."""
         self._locals: dict[Variable, Use] = {}
         # A `WeakKeyDictionary` would run Python as each buffer dies, and could swallow Ctrl-C.
         self._uses: dict[weakref.ref[Buffer], Use] = {}
@@ -150,8 +150,8 @@ class Recorder(Observer):
     def assumed(self, holds: Callable[[], bool]) -> None:
         self.assumptions.append(holds)
 
-    def counted(self, name: str) -> None:
-        self.counter = name
+    def varied(self, reason: str) -> None:
+        self.variation = reason
 
     def used(self, module: object) -> None:
         self.structure.watch(module)

@@ -75,8 +75,8 @@ class Observer:
     def assumed(self, holds: Callable[[], bool]) -> None:
         """What runs from here on is right only while `holds()` is true."""
 
-    def counted(self, name: str) -> None:
-        """Python has been given a number that every step changes."""
+    def varied(self, reason: str) -> None:
+        """Python has been given something that another call would find changed."""
 
     def used(self, module: object) -> None:
         """A module has been called, or searched for its variables."""

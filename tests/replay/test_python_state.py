@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import shaped
-from shaped import Cpu, RecordingWarning, nn, optim
+from shaped import Cpu, RecordingWarning, data, nn, optim
 
 dev = Cpu()
 
@@ -73,7 +73,21 @@ def after_update(read):
     return lambda opt, update, x: update() or x * read(opt)
 
 
+def next_batch():
+    stream = iter(data.batches(dev.arange(9), batch_size=1))
+    next(stream)
+    return lambda x: next(stream)[0], lambda y: y.tolist()
+
+
+def shuffled_epoch():
+    shaped.seed(0)
+    loader = data.batches(dev.arange(9), batch_size=3, shuffle=True)
+    return lambda x: shaped.stack([rows for (rows,) in loader]), lambda y: y.tolist()
+
+
 CANNOT_REPLAY = {
+    "the next batch": (next_batch, "takes batches"),
+    "a shuffled epoch": (shuffled_epoch, "takes batches"),
     "an attribute": (in_an_attribute, "changes an attribute"),
     "a closure": (in_a_closure, "changes an attribute, a name"),
     "a temporary": (kept_and(lambda x, y: y, lambda y: None), "keeps a tensor"),
