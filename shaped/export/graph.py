@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shaped.dtypes import Dtype, compute_type, i64
+from shaped.dtypes import Dtype, compute_type, f64, i64
 from shaped.export import fitting
 from shaped.export.recording import Constant
 from shaped.export.varying import Size, Sizes, Varying, each, fixed, may_be_empty
@@ -234,6 +234,9 @@ class Graph:
         if isinstance(formula, fitting.Operation):
             op, left, right = formula
             return self.node(op, self._evaluated(left), self._evaluated(right))
+        if isinstance(formula, fitting.Scaled):
+            size = self.cast(self._evaluated(formula.size), i64, f64)
+            return self.cast(self.node("Mul", size, self.constant(formula.factor, f64)), f64, i64)
         if isinstance(formula, Varying) and formula in self._axes:
             name, axis = self._axes[formula]
             return self.node("Gather", self.node("Shape", name), self.size(axis))

@@ -17,8 +17,9 @@ def collected(*, wanted: bool) -> Iterator[list[int]]:
     depths: dict[int, int] = {}
 
     def note(value: object, depth: int) -> None:
-        if type(value) is int:
-            depths[abs(value)] = min(depth, depths.get(abs(value), depth))
+        if type(value) is int or (type(value) is float and value.is_integer()):
+            number = abs(int(value))
+            depths[number] = min(depth, depths.get(number, depth))
         elif depth <= _DEPTH:
             for member in _members(value):
                 note(member, depth + 1)

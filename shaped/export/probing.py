@@ -1,5 +1,6 @@
 """Running a model at many sizes of its dynamic dims, to learn what depends on them."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Collection, Iterable
@@ -17,7 +18,30 @@ from shaped.tensor.value import Value, new
 
 _EVERY = 256
 """A range with no more sizes than this is run at each of them."""
-_AIMS = 1, 2, 3, 4, 5, 8, 13, 16, 64, 67, 263, 1024, 4099, 70_001
+_AIMS = (
+    1,
+    2,
+    3,
+    4,
+    5,
+    8,
+    13,
+    16,
+    31,
+    47,
+    64,
+    67,
+    131,
+    191,
+    263,
+    389,
+    521,
+    769,
+    1024,
+    2053,
+    4099,
+    70_001,
+)
 """Primes, at which rounding shows, and round numbers, for which code has special cases."""
 _LITERALS, _LARGEST_LITERAL = 24, 2**20
 """How many of the model's own numbers are tried as sizes."""
@@ -27,6 +51,8 @@ _INEXACT = 90, 180
 """Where `int(0.7 * n)` and `int(0.35 * n)` first part from their fractions. Others do sooner."""
 _MIXES = 4
 """For each dim, how many runs change all dims at once."""
+_CORNERS = 5
+"""With no more dims than this, every mix of their least and greatest sizes is run."""
 _RETRIES = 12
 """How many of a dim's failed sizes are tried again, with the other dims at each end."""
 
@@ -53,6 +79,7 @@ class Survey:
         self._random = random.Random(0)
         for name in self.spans:
             self._vary(name)
+        self._cross()
         self._vary_together()
 
     @property
@@ -105,6 +132,18 @@ class Survey:
         high = min((n for n in self._along(name) if n > low + step), default=low)
         while half := (high - low) // step // 2 * step:
             low, high = (low + half, high) if self._takes(name, low + half) else (low, low + half)
+
+    def _cross(self) -> None:
+        """Run each size with the other dims at their ends, for `batch == 1 and seq > 100`."""
+        taken = {name: self._taken(name) for name in self.spans}
+        ends = [(sizes[0], sizes[-1]) for sizes in taken.values()]
+        for corner in itertools.product(*ends) if len(ends) <= _CORNERS else ():
+            self._run(dict(zip(taken, corner, strict=True)))
+        for end in min, max:  # A model is likelier to single out a size of 1 than of 0.
+            others = {name: end(filter(None, sizes), default=0) for name, sizes in taken.items()}
+            for name, sizes in taken.items():
+                for size in sizes:
+                    self._run(others | {name: size})
 
     def _vary_together(self) -> None:
         """Change all dims at once, which tells a product from a sum, and shows a comparison."""

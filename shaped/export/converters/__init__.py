@@ -24,9 +24,7 @@ NATIVE: dict[str, Converter] = {
 
 def convert(graph: Graph, call: Call) -> list[str]:
     """Add the nodes of one op, and give the names of its results."""
-    if all(
-        0 in shape for shape in call.shapes
-    ):  # Runtimes stumble over many ops that give nothing.
+    if all(0 in shape for shape in call.shapes):  # Runtimes stumble over ops that give nothing.
         return list(map(graph.zeros, call.shapes, call.dtypes))
     native = NATIVE.get(call.name) if call.is_built_in else None
     for converter in custom.convert, native, formulas.lower:

@@ -99,8 +99,13 @@ def _pick(graph: Graph, call: Call) -> Converted:
 
 def _topk(graph: Graph, call: Call) -> Converted:
     (x,), k, largest = call.inputs, call.setting("k"), call.setting("largest")
-    operands = graph.cast(x, x.dtype, roomy(compute_type(x.dtype))), graph.sizes([k])
-    return graph.node_with_results(2, "TopK", *operands, axis=call.axis(), largest=int(largest))[1]
+    axis, taken = call.axis(), graph.sizes([k])
+    if may_be_empty([k]):  # ONNX wants a positive k.
+        at_least_one = graph.node("Max", taken, graph.sizes([1]))
+        taken = graph.node("Min", at_least_one, graph.sizes([x.shape[axis]]))
+    operands = graph.cast(x, x.dtype, roomy(compute_type(x.dtype))), taken
+    _, indices = graph.node_with_results(2, "TopK", *operands, axis=axis, largest=int(largest))
+    return _slice(graph, indices, axis, None, k) if may_be_empty([k]) else indices
 
 
 def _scatter_add(graph: Graph, call: Call) -> Converted:

@@ -34,10 +34,12 @@ WHOLE = [
     *("-N % 8", "min(N, T)", "max(N - T, 0)", "N // T", "min(N, N)", "max(N, N)", "N * K"),
     *("int(N * 0.3)", "round(N / 4)", "math.isqrt(N)", "N * N % 5", "int(N == T)", "N + N"),
     *("(K if N > T else 0)", "(N + 7) // 8 * 8", "N.bit_length()", "abs(N - N)"),
+    *("max(N // 4, 1)", "(N - T) // 2", "min(N + N, T)", "int(N * 0.7)", "min(N // K, T)"),
 ]
 REAL = [
     *("1 / math.sqrt(N)", "N**-0.5", "1 / N", "N / K", "N / N", "float(N)", "math.log(N + 1)"),
     *("1 / max(N - 1, 1)", "min(N, T) / 8", "(0.5 if N > T else 1.0)", "1 / (N * N)", "N**0.5"),
+    *("1 / (N + K)", "min(1, T / N)", "(N + K)**-0.5", "N / 2 - K"),
 ]
 EXACT = [  # Of small multiples of a half, these give such multiples, so any runtime agrees exactly.
     *("X[A_ J:]", "X[A_ :J]", "X[A_ J:J:K]", "X[A_ J:J:-K]", "X[A_ ::K]", "X[A_ J]", "X[A_ :T]"),
@@ -58,6 +60,7 @@ EXACT = [  # Of small multiples of a half, these give such multiples, so any run
     *("X.conv1d(weight(X, 2, X.shape[-2], K), stride=K, padding=K - 1)", "(-X if N == T else X)"),
     "X.conv_transpose2d(weight(X, X.shape[-3], 2, K, K), WINDOW, output_padding=K // 3)",
     *("(X.abs() if N % T == 0 else X)", "(X if N == N else -X)", "X.astype(shaped.f32)"),
+    "(-X if N == 1 and N > T else X)",
     *(
         "shaped.cat([X, Y, X], A)",
         "X.repeat_interleave(K, A)",

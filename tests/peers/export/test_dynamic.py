@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
 
 import shaped
 from shaped import Dim, ExportError, Sum, export, f32, nn
@@ -93,6 +94,16 @@ PROGRAMS = {
     "the shorter": lambda x: CPU.arange(min(x.shape[:2])),
     "a multiple": lambda x: x.pad((0, -x.shape[1] % 8), axis=Seq),
     "chunks": lambda x: CPU.arange(-(-x.shape[1] // 150)),
+    "a count": lambda x: x / (x.size + 0.5),
+    "a clipped ratio": lambda x: x * min(1, 32 / x.shape[1]) + (x.shape[1] + 1) ** -0.5,
+    "a line": lambda x: x * (0.25 - x.shape[1] / 2),
+    "a quarter, or one": lambda x: x.topk(max(x.shape[1] // 4, 1), Seq)[0],
+    "the centre": lambda x: x[:, (x.shape[1] - 12) // 2 :][:, :12],
+    "a clipped sum": lambda x: CPU.arange(min(len(x) + x.shape[1], 100)),
+    "half a product": lambda x: CPU.arange(len(x) * x.shape[1] // 2),
+    "a distance": lambda x: CPU.arange(abs(len(x) - x.shape[1])),
+    "a rounding error": lambda x: x[:, : int(0.7 * x.shape[1])],
+    "an odd scale": lambda x: x.upscale2d(scale_factor=1.3),
     "a window over all": lambda x: x.avg_pool2d(x.shape[1:]),
     "padding that no window reaches": lambda x: x.max_pool2d(1, stride=9, padding=(0, (0, 1))),
 }
@@ -101,7 +112,7 @@ PROGRAMS = {
 @pytest.mark.parametrize(("name", "example"), [*zip(PROGRAMS, cycle([(1, 1), (4, 4)]))])
 def test_it_is_right_at_other_sizes(name, example, tmp_path):
     file = served(tmp_path, PROGRAMS[name], stream(*example), dynamic=(Batch, Seq))
-    for sizes in (1, 1), (7, 1), (1, 9), (8, 8), (3, 40), (2, 151):
+    for sizes in (1, 1), (7, 1), (1, 9), (8, 8), (3, 40), (2, 151), (1, 170):
         file.agrees(PROGRAMS[name], stream(*sizes))
 
 
@@ -119,7 +130,7 @@ def is_special(x):
 
 BAKED = {
     "a logarithm": (lambda x: x * math.log(len(x)), "mul cannot be exported.*size of Batch,"),
-    "a count": (lambda x: x / (x.size + 0.5), "size of Batch and Seq,"),
+    "a count": (lambda x: x / math.log(x.size), "size of Batch and Seq,"),
     "an array": (lambda x: CPU.tensor(np.arange(x.shape[1])), "a tensor.*size of Seq,"),
     "an array's value": (lambda x: x + CPU.tensor(float(len(x))), "a tensor.*size of Batch,"),
     "a literal": (lambda x: x.reshape((3, -1, 8)) + CPU.ones((3, 5, 8)), "Batch.*3 is baked in"),
@@ -132,7 +143,12 @@ BAKED = {
     "either bound": (lambda x: x.clamp(0) if len(x) < 9 else x.clamp(max=0), "clamp cannot.*Batch"),
     "a branch at 1": (lambda x: x.squeeze(0) if len(x) == 1 else x, "other ops at Batch=1"),
     "a jump": (lambda x: CPU.arange(len(x) if len(x) < 90 else 80), "arange cannot.*of Batch,"),
-    "a rounding error": (lambda x: x[:, : int(0.35 * x.shape[1])], "index cannot.*size of Seq,"),
+    "a rounded quotient": (lambda x: x[:, : int(x.shape[1] / 1.1)], "index cannot.*size of Seq,"),
+    "every other block": (lambda x: CPU.arange(len(x) // 300 % 2), "arange cannot.*of Batch,"),
+    "a band": (lambda x: -x if len(x) // 100 == 3 else x, "other ops at Batch=3"),
+    "a float threshold": (lambda x: -x if len(x) > 1e5 else x, "other ops at Batch=100001"),
+    "one long row": (lambda x: -x if len(x) == 1 and x.shape[1] > 99 else x, "Batch=1, Seq="),
+    "many short rows": (lambda x: -x if len(x) > 8 and x.shape[1] == 7 else x, "Seq=7 than"),
     "nearly a third": (lambda x: x[:, : int(0.337 * x.shape[1])], "index cannot.*size of Seq,"),
     "a step": (lambda x: x[:, :: len(x)], "index cannot.*size of Batch,"),
     "an axis": (lambda x: x.sum(len(x) % 2), "sum cannot.*size of Batch,"),
@@ -213,6 +229,17 @@ def test_a_cache_grows_from_nothing_with_a_mask_over_both(tmp_path):
     file = served(tmp_path, step, arguments(1, 3, 1), dynamic=(Batch, Past, Seq))
     for sizes in (2, 0, 6), (3, 20, 1), (1, 9, 9):
         file.agrees(step, *arguments(*sizes))
+
+
+def test_topk_is_not_asked_for_nothing(tmp_path):
+    def upper_half(x):
+        return x.topk(x.shape[1] // 2, Seq)[1]
+
+    file = served(tmp_path, upper_half, stream(2, 6), dynamic=Seq)
+    for seq in 1, 2, 7:
+        file.agrees(upper_half, stream(2, seq))
+    (k,) = (node.input[1] for node in file.graph.node if node.op_type == "TopK")
+    assert ReferenceEvaluator(str(file.path)).run([k], {"x": stream(2, 1).numpy()}) == [1]
 
 
 def test_images_of_any_size(tmp_path):
