@@ -67,10 +67,17 @@ class Slide(NamedTuple):
     def by_tap(self, size: int, windows: range, *, disjoint: bool = False) -> Iterator[Patch]:
         """Patches that hold each tap once. In a `disjoint` one, no element is landed on twice."""
         for taps, reach in _runs(self.kernel, lambda tap: self.reach(tap, size, windows)):
-            apart = (self.stride - 1) // self.dilation + 1
-            step = apart if disjoint and len(reach) > 1 else len(taps)
-            for first in taps[::step] if reach else ():
-                yield Patch(reach, range(first, min(first + step, taps[-1] + 1)))
+            if reach:
+                yield from self._parted(reach, taps) if disjoint else [Patch(reach, taps)]
+
+    def _parted(self, windows: range, taps: range) -> list[Patch]:
+        """A patch in disjoint parts: cut between taps or between windows, whichever gives fewer."""
+        some_taps = (self.stride - 1) // self.dilation + 1
+        some_windows = (self.dilation - 1) // self.stride + 1
+        by_taps, by_windows = range(0, len(taps), some_taps), range(0, len(windows), some_windows)
+        if len(by_taps) <= len(by_windows):
+            return [Patch(windows, taps[i : i + some_taps]) for i in by_taps]
+        return [Patch(windows[i : i + some_windows], taps) for i in by_windows]
 
     def by_window(self, size: int, count: int) -> Iterator[Patch]:
         """Patches that hold each window once, with all of its taps that land inside the image."""

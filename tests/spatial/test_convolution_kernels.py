@@ -84,9 +84,11 @@ def test_random_settings(seed):
         ((1, 300, 3, 3), (530, 300, 1, 1), {}),
         ((9, 2, 30, 30), (4, 2, 3, 3), {"padding": (1, 1)}),
         ((1, 2, 20, 20), (3, 2, 17, 17), {}),
+        ((2, 4, 18, 40), (6, 2, 17, 17), {"padding": (8, 20), "dilation": (1, 2), "groups": 2}),
+        ((1, 12, 1, 700), (2, 6, 1, 300), {"groups": 2}),
         ((1, 3, 70, 1), (5, 3, 3, 1), {"stride": (1, 9)}),
     ],
-    ids=["deep", "many shares", "more taps than a panel", "one column"],
+    ids=["deep", "many shares", "more taps than a panel", "turned", "into depthwise", "one column"],
 )
 def test_limits_of_the_blocks(image, weight, settings):
     check(Cpu(threads=2), image, weight, **settings)

@@ -8,6 +8,7 @@ import pytest
 import shaped
 from shaped import Cpu, KernelError, OutOfMemory, ShapeError, attention, f64, scalar
 from shaped.backends.llvm import compiler
+from shaped.backends.llvm.backend import LlvmBackend
 
 MOST = 2**31 - 1
 FULL = os.environ.get("SHAPED_TEST_DEPTH") == "full"
@@ -42,6 +43,16 @@ def test_an_empty_result_takes_no_time():
 
 def test_a_vast_window_costs_only_what_it_covers():
     assert ones(4, 4).max_pool2d(MOST, padding=MOST // 2).tolist() == [[1]]
+
+
+@pytest.mark.parametrize(("taps", "windows"), [(100_000, 50), (1000, 100_000)])
+def test_the_gradient_of_a_long_filter_takes_few_steps(taps, windows, monkeypatch):
+    steps, link = [], LlvmBackend.link
+    monkeypatch.setattr(LlvmBackend, "link", lambda *x: steps.extend(x[1].steps) or link(*x))
+    x, expected = ones(1, 1, taps + windows - 1), np.convolve(np.ones(taps), np.ones(windows))
+    found = x.trace().conv1d(ones(1, 1, taps)).sum().backward()[x]
+    np.testing.assert_array_equal(found.numpy()[0, 0], expected)
+    assert len(steps) < 3000
 
 
 def test_an_empty_batch_of_products(dev):

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import replace
+from typing import TypeGuard
 
 from shaped.backends.llvm import convolution_kernels as kernels
 from shaped.backends.llvm import depthwise, winograd
@@ -33,7 +34,7 @@ def lower(work: Convolving, threads: int) -> Program | None:
     if work.is_depthwise:
         return _depthwise(work)
     if math.prod(work.weight.sizes[2:]) > kernels.MAX_DEPTH:
-        return work.decompose()
+        return _turned(work) if _is_worth_turning(work) else work.decompose()
     match work:
         case Convolution() if winograd.suits(work, work.features):
             return _by_winograd(work, threads)
@@ -103,6 +104,26 @@ def _landing(slide: Slide, phase: int) -> tuple[range, Slide]:
             taps = range(tap, -1, -slide.stride // common)
             return taps, Slide(len(taps), 1, slide.dilation // common, before)
     return range(0), slide
+
+
+def _is_worth_turning(work: Convolving) -> TypeGuard[TransposedConvolution]:
+    """Whether it is a transpose of stride 1, with an image not much larger than its features."""
+    steady = isinstance(work, TransposedConvolution) and all(x.stride == 1 for x in work.slides)
+    return steady and math.prod(work.image.sizes[2:]) <= 4 * math.prod(work.features.sizes[2:])
+
+
+def _turned(work: TransposedConvolution) -> Program:
+    """As a convolution with the kernel turned around, which needs no step for each tap."""
+    code, (features, weight, bias, image) = Assembler("conv_transpose", work), work.views()
+    (filters, channels, *kernel), groups = weight.sizes, work.groups
+    taps, slides = zip(*(_landing(slide, 0) for slide in work.slides), strict=True)
+    grouped = weight.part(None, None, *taps).reshaped(groups, filters // groups, channels, *kernel)
+    turned = code.converted(grouped.permuted(0, 2, 1, 3, 4), weight.layout.dtype, dense=True)
+    views = features, turned.reshaped(groups * channels, filters // groups, *kernel)
+    bias = [x.permuted(1) for x in bias]
+    a, b, *offsets = (x.layout for x in (*views, *bias))
+    code.step(Convolution(a, b, image.layout, slides, groups, *offsets), *views, *bias, image)
+    return code.program()
 
 
 def _fills_vectors(work: Convolving) -> bool:
