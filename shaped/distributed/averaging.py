@@ -16,7 +16,7 @@ from shaped.ir.primitives import Map, Program, Ref, Step
 from shaped.ir.scalar import element, where
 from shaped.tensor.dispatch import apply
 from shaped.tensor.ops import conversion
-from shaped.tensor.plan import Op, Plan, Specs, _home, operation, remember
+from shaped.tensor.plan import Op, Plan, Specs, operation, own_cache, remember
 from shaped.tensor.spec import Spec, common_device
 from shaped.tensor.value import Value
 
@@ -49,7 +49,7 @@ def average(world: World, tensors: Mapping[str, Value], weight: float | Value) -
 
 def _arrangement(names: tuple[str, ...], specs: Specs, limit: int) -> tuple[Call, list[_Bucket]]:
     """`_arrange`, remembered where it cannot keep a device with a budget alive."""
-    home: dict[object, tuple[Call, list[_Bucket]]] | None = _home(specs)
+    home: dict[object, tuple[Call, list[_Bucket]]] | None = own_cache(specs)
     if home is None:
         return _shared(names, specs, limit)
     key = _arrange, names, specs, limit

@@ -19,29 +19,9 @@ from shaped.tensor.value import Value, new
 _EVERY = 256
 """A range with no more sizes than this is run at each of them."""
 _AIMS = (
-    1,
-    2,
-    3,
-    4,
-    5,
-    8,
-    13,
-    16,
-    31,
-    47,
-    64,
-    67,
-    131,
-    191,
-    263,
-    389,
-    521,
-    769,
-    1024,
-    2053,
-    4099,
+    1, 2, 3, 4, 5, 8, 13, 16, 31, 47, 64, 67, 131, 191, 263, 389, 521, 769, 1024, 2053, 4099,
     70_001,
-)
+)  # fmt: skip
 """Primes, at which rounding shows, and round numbers, for which code has special cases."""
 _LITERALS, _LARGEST_LITERAL = 24, 2**20
 """How many of the model's own numbers are tried as sizes."""

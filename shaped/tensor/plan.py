@@ -133,7 +133,7 @@ class Planned(Op):
     def __init__(self, planner: Callable[..., Plan], *args: object) -> None:
         self.planner = planner
         self.args = args
-        self.home = _home(args)
+        self.home = own_cache(args)
 
     @property
     def name(self) -> str:
@@ -183,7 +183,7 @@ class _Unshared(Exception):
     """Takes an op past `lru_cache`, which would keep its device alive."""
 
 
-def _home(parts: Iterable[object]) -> dict[Any, Any] | None:
+def own_cache(parts: Iterable[object]) -> dict[Any, Any] | None:
     """The cache of the first device with a budget, among any devices and specs in `parts`."""
     for part in parts:
         device = part.device if type(part) is Spec else part

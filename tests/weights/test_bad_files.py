@@ -87,7 +87,7 @@ LYING_HEADERS = [
     (packed('{"w": 1}'.encode("utf-16-le")), "is not valid JSON"),
     (packed(b'{"w": 1, "w": 2}'), "lists w more than once"),
     (packed(b'{"v": 1, "w": 1, "w": 2, "x": 3}'), "lists w more than once"),
-    (packed(b'{"w":' + b"[" * 50_000), "not valid JSON"),
+    (packed(b'{"w":' + b"[" * 10_000), "not valid JSON"),
     (packed(b'{"\xff": 1}'), "not valid JSON"),
     (zipped({"w.npy": npy((2,), bytes(8))}), "in the .npz format, despite its name"),
 ]

@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,6 @@ _TYPES = {
     "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
 }  # fmt: skip
 _CODES = {name: code for code, name in _TYPES.items()}
-_DTYPES = {code: np.dtype(bf16.type if code == "BF16" else x) for code, x in _TYPES.items()}
 
 
 class _Place(NamedTuple):
@@ -77,7 +76,7 @@ def _place(name: str, fields: object) -> _Place:
         case {"dtype": str(code), "shape": shape, "data_offsets": [start, stop]} if (
             is_shape(shape) and is_shape((start, stop)) and start <= stop
         ):
-            if code in _DTYPES and math.prod(shape) * _DTYPES[code].itemsize != stop - start:
+            if code in _TYPES and math.prod(shape) * _dtype(code).itemsize != stop - start:
                 raise CheckpointError(
                     f"{brief(name)} has {stop - start:,} bytes, which is wrong for {code} of "
                     f"shape {brief(tuple(shape))}"
@@ -86,8 +85,13 @@ def _place(name: str, fields: object) -> _Place:
     raise CheckpointError(f"its header gives {brief(name)} no valid dtype, shape and data_offsets")
 
 
+@functools.cache
+def _dtype(code: str) -> np.dtype[Any]:
+    return np.dtype(bf16.type if code == "BF16" else _TYPES[code])
+
+
 def _entry(place: _Place, file: IO[bytes], base: int) -> Entry:
-    dtype = _DTYPES.get(place.code)
+    dtype = _dtype(place.code) if place.code in _TYPES else None
     chunks = streamed(functools.partial(_at, file, base + place.start), dtype)
     return Entry(place.shape, dtype, _TYPES.get(place.code, place.code), chunks)
 
