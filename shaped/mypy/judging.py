@@ -100,7 +100,8 @@ def judge(site: Site, signatures: FunctionLike) -> Type | None:
     if errors.has_new_errors() or checker.current_node_deferred:
         return None
     # A tensor is checked as it is. In the context of a parameter, its sizes might be forgotten.
-    args = [TempNode(t) if as_tensor(t) else arg for arg, t in zip(site.args, given, strict=True)]
+    # So is a list of them, whose items mypy would infer again for each overload.
+    args = [TempNode(t) if _has_tensors(t) else x for x, t in zip(site.args, given, strict=True)]
     declared = _result(site, signatures, args) or _result(site, signatures, site.args)
     call = _read(site, given)
     found = Rehearsal()
@@ -136,6 +137,13 @@ def explain_receiver(site: Site) -> None:
         call = _read(site, [checker.expr_checker.accept(arg) for arg in site.args])
     if call is not None and (problem := rehearse(call).problem):
         checker.note(problem, site.context, code=codes.MISC)
+
+
+def _has_tensors(typ: Type) -> bool:
+    proper = get_proper_type(typ)
+    if isinstance(proper, types.Instance) and proper.type.fullname == "builtins.list":
+        typ = proper.args[0]
+    return as_tensor(typ) is not None
 
 
 def _erased(signatures: FunctionLike) -> Type:
