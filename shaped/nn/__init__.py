@@ -27,7 +27,7 @@ from shaped.nn.module import Chain, Elementwise, Layer, Module
 from shaped.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from shaped.nn.parameter import Buffer, Parameter
 from shaped.nn.prelu import PReLU, PReLU1d
-from shaped.nn.recurrent import GRU, LSTM
+from shaped.nn.recurrent import GRU, LSTM, RNN
 from shaped.nn.resampling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -53,6 +53,7 @@ from shaped.tensor import hints as _hints
 __all__ = [
     "GRU",
     "LSTM",
+    "RNN",
     "Activation",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",

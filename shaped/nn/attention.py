@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, cast
 from typing_extensions import TypeVar
 
 from shaped import dims, dtypes
-from shaped.dims import ONE, Shape, describe
+from shaped.dims import ONE, One, Shape, describe
 from shaped.dtypes import bool_
 from shaped.errors import ShapeError
 from shaped.nn import init
@@ -26,8 +26,14 @@ from shaped.tensor.ops.views import broadcast_to, regrouped, transpose, unsqueez
 from shaped.tensor.tensor import Tensor
 from shaped.tensor.value import Value, spec_of
 
-Mask: TypeAlias = Tensor[tuple[Q, K]] | Tensor[tuple[*R, Q, K]] | Tensor[tuple[*R, Any, Q, K]]
-"""For all examples, for each, or for each head of each."""
+Mask: TypeAlias = (
+    Tensor[tuple[Q, K]]
+    | Tensor[tuple[*R, Q, K]]
+    | Tensor[tuple[*R, Any, Q, K]]
+    | Tensor[tuple[One, Any, Q, K]]
+    | Tensor[tuple[*R, Any, One, K]]
+)
+"""For all examples, for each, or for each head: of each, of all alike, or for all queries alike."""
 Keys = TypeVar("Keys", bound=Literal[0] | int, default=In)
 Values = TypeVar("Values", bound=Literal[0] | int, default=In)
 """The features of the keys and values that a layer is given."""

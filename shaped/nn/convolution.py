@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, overload
+from typing import Any, ClassVar, Generic, Literal, TypeAlias, overload
 
 from shaped import dims
 from shaped.dims import Shape
@@ -14,12 +14,16 @@ from shaped.nn.ports import Image, Signal
 from shaped.nn.stateful import Stateful
 from shaped.nn.typevars import D, F, H, In, N, Out, W, X, Y
 from shaped.shapes import sliding
-from shaped.shapes.sliding import Margins, Padding, PerAxis
+from shaped.shapes.resizing import one_of
+from shaped.shapes.sliding import Margins, Padding, PerAxis, hashable
 from shaped.tensor.cpu import Cpu
-from shaped.tensor.ops.convolving import conv1d, conv2d, conv_transpose2d, hashable
+from shaped.tensor.ops.convolving import conv1d, conv2d, conv_transpose2d
+from shaped.tensor.ops.padding import pad
 from shaped.tensor.ops.signals import conv_transpose1d
 from shaped.tensor.tensor import Tensor
 from shaped.tensor.value import Value
+
+PaddingMode: TypeAlias = Literal["zeros", "reflect", "replicate", "circular"]
 
 
 class _Filters(Stateful, Generic[In, Out]):
@@ -71,13 +75,16 @@ class _Filters(Stateful, Generic[In, Out]):
         settings = self.kernel, self.stride, self.padding, self.dilation
         return sliding.slides(type(self).__name__, self._rank, *settings)
 
-    def _convolve(self, x: Value, **more: object) -> Value:
+    def _convolve(self, x: Value) -> Value:
+        raise NotImplementedError
+
+    def _filter(self, x: Value, padding: Padding, **more: object) -> Value:
         return type(self)._op(
             x,
             self.weight,
             self.bias,
             stride=self.stride,
-            padding=self.padding,
+            padding=padding,
             dilation=self.dilation,
             groups=self.groups,
             **more,
@@ -87,6 +94,34 @@ class _Filters(Stateful, Generic[In, Out]):
         whole, share = self.weight.shape[:2]
         channels = self._in_weight_order(whole, dims.resized(share, share * self.groups))
         return Ports(*(spatial(dim, self._rank) for dim in channels))
+
+
+class _Padded(_Filters[In, Out]):
+    def __init__(
+        self,
+        inputs: In,
+        outputs: Out,
+        /,
+        kernel: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        *,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: PaddingMode = "zeros",
+    ) -> None:
+        one_of(type(self).__name__, padding_mode, PaddingMode, "padding_mode")
+        super().__init__(
+            inputs, outputs, kernel, stride, padding, dilation=dilation, groups=groups, bias=bias
+        )
+        self.padding_mode: PaddingMode = padding_mode
+
+    def _convolve(self, x: Value) -> Value:
+        if self.padding_mode == "zeros":
+            return self._filter(x, self.padding)
+        widths = [n for slide in reversed(self._slides()) for n in (slide.before, slide.after)]
+        return self._filter(pad(x, widths, self.padding_mode), 0)
 
 
 class _Transposed(_Filters[In, Out]):
@@ -113,8 +148,8 @@ class _Transposed(_Filters[In, Out]):
     def _in_weight_order(self, inputs: int, outputs: int) -> tuple[int, int]:
         return inputs, outputs
 
-    def _convolve(self, x: Value, **more: object) -> Value:
-        return super()._convolve(x, output_padding=self.output_padding, **more)
+    def _convolve(self, x: Value) -> Value:
+        return self._filter(x, self.padding, output_padding=self.output_padding)
 
 
 class _OnSignals(_Filters[In, Out], Layer[Signal[In], Signal[Out]]):
@@ -145,14 +180,14 @@ class _OnImages(_Filters[In, Out], Layer[Image[In], Image[Out]]):
         return self._convolve(x)
 
 
-class Conv1d(_OnSignals[In, Out]):
+class Conv1d(_Padded[In, Out], _OnSignals[In, Out]):
     """`conv1d` with a learned weight, (out, in / groups, kernel), and bias."""
 
     _op = conv1d
     weight: Parameter[tuple[Out, In, int]]
 
 
-class Conv2d(_OnImages[In, Out]):
+class Conv2d(_Padded[In, Out], _OnImages[In, Out]):
     """`conv2d` with a learned weight, (out, in / groups, *kernel), and bias."""
 
     _op = conv2d

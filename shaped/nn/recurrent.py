@@ -1,11 +1,10 @@
-"""`GRU` and `LSTM`, with PyTorch's parameter names, layouts and gate order."""
+"""`RNN`, `GRU` and `LSTM`, with PyTorch's parameter names, layouts and gate order."""
 
 import math
 from collections.abc import Sequence
 from typing import (
     TYPE_CHECKING,
     Any,
-    ClassVar,
     Generic,
     Literal,
     TypeAlias,
@@ -21,11 +20,14 @@ from shaped.dims import Sum, describe
 from shaped.dtypes import Integer, i64
 from shaped.errors import OutOfRange, ShapeError
 from shaped.formulas import recurrent as formulas
+from shaped.formulas.activations import relu
+from shaped.ir.scalar import tanh
 from shaped.nn.connections import Ports
 from shaped.nn.module import Module
 from shaped.nn.parameter import Parameter
 from shaped.nn.typevars import D, F, In, N, Q
 from shaped.shapes import matching
+from shaped.shapes.resizing import one_of
 from shaped.tensor.cpu import Cpu
 from shaped.tensor.observing import observer
 from shaped.tensor.ops import noise
@@ -49,6 +51,8 @@ Units = TypeVar("Units", bound=Literal[0] | int)
 State: TypeAlias = Tensor[tuple[int, N, Hidden], F, D]
 """For each layer and direction in turn, the state of each example."""
 
+Nonlinearity: TypeAlias = Literal["tanh", "relu"]
+
 _ROLES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
@@ -62,7 +66,7 @@ class _Options(TypedDict, total=False):
 class _Recurrent(Module, Generic[In, Hidden, Out]):
     """Runs a cell along the positions, for each layer and direction."""
 
-    _cell: ClassVar[Cell]
+    _cell: Cell
 
     def __init__(
         self,
@@ -166,6 +170,14 @@ def _within(name: str, lengths: Value, positions: int) -> Value:
         raise
 
 
+def _tanh(from_input: Scalars, from_state: Scalars, state: Scalars) -> Scalars:
+    return [tanh(from_input[0] + from_state[0])]
+
+
+def _relu(from_input: Scalars, from_state: Scalars, state: Scalars) -> Scalars:
+    return [relu(from_input[0] + from_state[0])]
+
+
 def _gru(from_input: Scalars, from_state: Scalars, state: Scalars) -> Scalars:
     return [formulas.gru(*from_input, *from_state, *state)]
 
@@ -176,7 +188,70 @@ def _lstm(from_input: Scalars, from_state: Scalars, state: Scalars) -> Scalars:
     return formulas.lstm_output(output, cell), cell
 
 
-class GRU(_Recurrent[In, Hidden, Out]):
+_PLAIN_CELLS = {
+    "tanh": Cell("RNN_tanh", gates=1, parts=1, advance=_tanh),
+    "relu": Cell("RNN_relu", gates=1, parts=1, advance=_relu),
+}
+
+
+class _WithOneState(_Recurrent[In, Hidden, Out]):
+    def forward(
+        self,
+        x: Tensor[tuple[N, Q, In], F, D],
+        /,
+        state: State[N, Hidden, F, D] | None = None,
+        *,
+        lengths: Tensor[tuple[N], Integer, D] | None = None,
+    ) -> tuple[Tensor[tuple[N, Q, Out], F, D], State[N, Hidden, F, D]]:
+        """The last layer's output at each position, and the final state. `state` starts at 0.
+
+        With `lengths`, each example's state stops at its own end, and its later outputs are 0.
+        """
+        y, h = self._run(x, None if state is None else [state], lengths)
+        return y, h
+
+
+class RNN(_WithOneState[In, Hidden, Out]):
+    """Elman's recurrent layer. If `bidirectional`, an output is `Sum[Hidden, Hidden]` wide."""
+
+    @overload
+    def __init__(
+        self: "RNN[Inputs, Units, Units]",
+        inputs: Inputs, hidden: Units, /, num_layers: int = 1, nonlinearity: Nonlinearity = "tanh",
+        *, bidirectional: Literal[False] = False, **options: Unpack[_Options],
+    ) -> None: ...  # fmt: skip
+    @overload
+    def __init__(
+        self: "RNN[Inputs, Units, Sum[Units, Units]]",
+        inputs: Inputs, hidden: Units, /, num_layers: int = 1, nonlinearity: Nonlinearity = "tanh",
+        *, bidirectional: Literal[True], **options: Unpack[_Options],
+    ) -> None: ...  # fmt: skip
+    @overload
+    def __init__(
+        self: "RNN[Inputs, Units, int]",
+        inputs: Inputs, hidden: Units, /, num_layers: int = 1, nonlinearity: Nonlinearity = "tanh",
+        *, bidirectional: bool, **options: Unpack[_Options],
+    ) -> None: ...  # fmt: skip
+    def __init__(
+        self,
+        inputs: int,
+        hidden: int,
+        /,
+        num_layers: int = 1,
+        nonlinearity: Nonlinearity = "tanh",
+        *,
+        bias: bool = True,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+    ) -> None:
+        one_of("RNN", nonlinearity, Nonlinearity, "nonlinearity")
+        self.nonlinearity, self._cell = nonlinearity, _PLAIN_CELLS[nonlinearity]
+        super().__init__(
+            inputs, hidden, num_layers, bias=bias, dropout=dropout, bidirectional=bidirectional
+        )
+
+
+class GRU(_WithOneState[In, Hidden, Out]):
     """Gated recurrent units. If `bidirectional`, an output is `Sum[Hidden, Hidden]` wide."""
 
     _cell = Cell("GRU", gates=3, parts=1, advance=_gru)
@@ -201,21 +276,6 @@ class GRU(_Recurrent[In, Hidden, Out]):
             inputs: Inputs, hidden: Units, /, num_layers: int = 1, *,
             bidirectional: bool, **options: Unpack[_Options],
         ) -> None: ...  # fmt: skip
-
-    def forward(
-        self,
-        x: Tensor[tuple[N, Q, In], F, D],
-        /,
-        state: State[N, Hidden, F, D] | None = None,
-        *,
-        lengths: Tensor[tuple[N], Integer, D] | None = None,
-    ) -> tuple[Tensor[tuple[N, Q, Out], F, D], State[N, Hidden, F, D]]:
-        """The last layer's output at each position, and the final state. `state` starts at 0.
-
-        With `lengths`, each example's state stops at its own end, and its later outputs are 0.
-        """
-        y, h = self._run(x, None if state is None else [state], lengths)
-        return y, h
 
 
 class LSTM(_Recurrent[In, Hidden, Out]):

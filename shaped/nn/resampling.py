@@ -12,10 +12,9 @@ from shaped.nn.stateful import Stateful
 from shaped.nn.typevars import C, D, F, H, R, W, X, Y
 from shaped.shapes import sliding
 from shaped.shapes.resizing import UpscaleMode
-from shaped.shapes.sliding import Padding, PerAxis
+from shaped.shapes.sliding import Padding, PerAxis, hashable
 from shaped.tensor.ops import upscaling
 from shaped.tensor.ops.adaptive import adaptive_avg_pool
-from shaped.tensor.ops.convolving import hashable
 from shaped.tensor.ops.pooling import avg_pool2d, max_pool2d, min_pool2d
 from shaped.tensor.ops.reductions import mean
 from shaped.tensor.ops.signals import pool1d

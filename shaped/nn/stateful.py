@@ -12,6 +12,7 @@ from shaped.nn.parameter import Buffer, Parameter, Variable, rebind
 from shaped.nn.persistent import Persistent
 from shaped.result import Result, attempt
 from shaped.tensor.device import Device
+from shaped.tensor.hints import explaining_keywords
 from shaped.tensor.ops import conversion
 from shaped.tensor.ops.tracing import detach
 from shaped.tensor.value import Value
@@ -44,6 +45,11 @@ class Stateful(Persistent):
     """A tree of variables, which can be trained, frozen, moved and converted."""
 
     __slots__ = ()
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("shaped.nn.") and "__init__" in vars(cls):
+            cls.__init__ = explaining_keywords(cls.__init__)  # type: ignore[method-assign]
 
     @_no_flag
     def training(self, *, stochastic: bool = True) -> AbstractContextManager[None, None]:

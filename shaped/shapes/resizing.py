@@ -16,11 +16,11 @@ Widths: TypeAlias = tuple[tuple[int, int], ...]
 """For each axis, how many elements go before it and after it."""
 
 
-def one_of(op: str, mode: object, modes: object) -> None:
+def one_of(op: str, mode: object, modes: object, what: str = "the mode") -> None:
     """Raise unless `mode` is one of the values of a `Literal` type."""
     if mode not in get_args(modes):
         known = ", ".join(map(repr, get_args(modes)))
-        raise ValueError(f"{op}: the mode is one of {known}, not {mode!r}")
+        raise ValueError(f"{op}: {what} is one of {known}, not {mode!r}")
 
 
 def widths(op: str, shape: Shape, pad: object, axis: object) -> Widths:

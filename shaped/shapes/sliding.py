@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from shaped import dims
 from shaped.dims import Shape, describe, describe_dim, is_index
@@ -109,6 +109,11 @@ def _runs(count: int, pick: Callable[[int], range]) -> Iterator[tuple[range, ran
             stop = bisect.bisect_right(range(count), ends(start), stop, key=ends)
         yield range(start, stop), pick(start)
         start = stop
+
+
+def hashable(setting: Any) -> Any:
+    """A setting with its lists made tuples, so that its op is found again."""
+    return tuple(map(hashable, setting)) if type(setting) is list else setting
 
 
 def whole_number(op: str, what: str, value: object, least: int) -> int:

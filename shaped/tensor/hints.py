@@ -1,8 +1,9 @@
 """What to say to someone who types a name that PyTorch has, and `shaped` has not.
 
-A hint is only the text of an `AttributeError`. So `hasattr` is false, and checkers see nothing.
+A hint is only the text of an error. So `hasattr` is false, and checkers see nothing.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -28,8 +29,13 @@ TENSOR = _table(
         "numel": "Use x.size.",
         "expand expand_as": "Use x.broadcast_to(shape) or x.broadcast_like(other).",
         "contiguous clone": "Leave it out: a tensor never changes, and ops take any strides.",
-        "repeat tile": "Use shaped.cat([x] * count, axis), or x.broadcast_to(shape).",
+        "repeat": "Use x.tile(counts) as in PyTorch, or x.repeat_interleave as in NumPy.",
+        "scatter_add_ index_add_": (
+            "A tensor never changes. Leave out the last underscore, and use the result."
+        ),
         "scatter": "Use x.scatter_add(axis, index, source), or y.one_hot(classes).",
+        "bincount": "Use dev.zeros((size,), y.dtype).index_add(0, y, y.ones_like()).",
+        "multinomial": "Use x.categorical(axis), which takes logits.",
         "nonzero unique masked_select": "No shape depends on values. Use x.where(mask, other).",
         "new_zeros new_ones new_full": "Use x.device.zeros(shape, x.dtype), and so on.",
         "index_select": "Use x.take(axis, index).",
@@ -110,6 +116,20 @@ NN = _table(
 )
 OPTIM = _table({"lr_scheduler": "Give the optimizer a schedule=, such as optim.Cosine(steps)."})
 
+LAYER_KEYWORDS = _table(
+    {
+        "kernel_size": "Say kernel=.",
+        "num_heads nhead": "Say heads=.",
+        "dim": "Say axis= for an axis, and give a size by position.",
+        "in_features out_features in_channels out_channels num_embeddings embedding_dim "
+        "normalized_shape num_features num_groups num_channels embed_dim d_model input_size "
+        "hidden_size": "Give it by position.",
+        "batch_first": "Leave it out: inputs are always batch-first.",
+        "inplace": "Leave it out: a tensor never changes.",
+        "device dtype": "Make the layer, and then use .to(device) or .astype(dtype).",
+    }
+)
+
 
 def _error(owner: str, name: str, hint: str) -> AttributeError:
     # With a name but no object, Python adds no guess of its own to the message.
@@ -142,6 +162,19 @@ def explain(kind: type, hints: Mapping[str, str], *, settable: bool = True) -> N
     kind.__dir__ = lambda self: [  # type: ignore[method-assign, assignment, misc]
         name for name in object.__dir__(self) if name not in hints or hasattr(self, name)
     ]
+
+
+def explaining_keywords(init: Callable[..., None]) -> Callable[..., None]:
+    """A layer's `__init__`, with hints for PyTorch's keywords. An op could not spare the time."""
+
+    @functools.wraps(init)
+    def explaining(self: object, /, *args: object, **keywords: object) -> None:
+        for name in keywords:
+            if name in LAYER_KEYWORDS:
+                raise TypeError(f"{type(self).__name__} takes no {name}=. {LAYER_KEYWORDS[name]}")
+        init(self, *args, **keywords)
+
+    return explaining
 
 
 def for_module(module: str, hints: Mapping[str, str]) -> Callable[[str], NoReturn]:

@@ -55,6 +55,7 @@ LAYERS = {
     "RMSNorm(2)": {"weight": (2,)},
     "BatchNorm1d(2)": TRACKED,
     "BatchNorm2d(2)": TRACKED,
+    "RNN(2, 3)": recurrent(3, 2, "l0"),
     "GRU(2, 3, 2)": recurrent(9, 2, "l0") | recurrent(9, 3, "l1"),
     "LSTM(2, 3, bidirectional=True)": recurrent(12, 2, "l0") | recurrent(12, 2, "l0_reverse"),
     "MultiHeadAttention(2, 1)": ATTENTION,

@@ -1,3 +1,4 @@
+import inspect
 import re
 
 import pytest
@@ -65,3 +66,33 @@ def test_a_module_may_use_the_names_itself():
 def test_calling_the_tensor_package():
     with pytest.raises(TypeError, match="A device makes tensors"):
         shaped.tensor([1.0])
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        ("nn.Conv2d(3, 8, kernel_size=3)", "Conv2d takes no kernel_size=. Say kernel=."),
+        ("nn.MultiHeadAttention(8, num_heads=2)", "Say heads=."),
+        ("nn.Linear(in_features=3, out_features=8)", "in_features=. Give it by position."),
+        ("nn.LSTM(3, 8, batch_first=True)", "always batch-first"),
+    ],
+)
+def test_a_layer_gives_the_hint_for_a_keyword(call, words):
+    with pytest.raises(TypeError, match=re.escape(words)):
+        eval(call)
+
+
+def test_no_layer_takes_a_keyword_that_has_a_hint():
+    layers = [x for x in vars(nn).values() if isinstance(x, type) and issubclass(x, nn.Module)]
+    parameters = [p for x in layers for p in inspect.signature(x.__init__).parameters.values()]
+    keywords = {p.name for p in parameters if p.kind is not p.POSITIONAL_ONLY}
+    assert "kernel" in keywords
+    assert not keywords & hints.LAYER_KEYWORDS.keys()
+
+
+def test_a_layer_of_ones_own_may_take_such_a_keyword():
+    class Square(nn.Conv2d):
+        def __init__(self, kernel_size):
+            super().__init__(1, 1, kernel_size)
+
+    assert Square(kernel_size=3).weight.shape == (1, 1, 3, 3)

@@ -155,10 +155,10 @@ def test_both_directions_are_named_as_a_sum():
     assert repr(h.shape) == repr(c.shape) == repr((4, B, Key(5)))
 
 
-@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
 def test_an_example_of_no_length_keeps_its_state(kind):
     start = PLAIN.normal((1, B, 5))
-    state = start if kind is nn.GRU else (start, start)
+    state = (start, start) if kind is nn.LSTM else start
     y, final = kind(E, 5)(PLAIN.full((B, S, E), math.nan), state, lengths=PLAIN.tensor([0, 0]))
     assert not y.numpy().any() and np.array_equal(final, state)
 
@@ -240,6 +240,7 @@ X = PLAIN.zeros((B, S, E))
             ShapeError,
             "a cache for each of 2 layers",
         ),
+        (lambda: nn.RNN(E, 2, 1, "gelu"), ValueError, "RNN: nonlinearity is one of 'tanh', 'relu'"),
         (lambda: nn.GRU(E, 2)(X[0]), ShapeError, "GRU: takes (batch, one or more positions"),
         (lambda: nn.GRU(E, 2)(X, X), ShapeError, "GRU: state: "),
         (lambda: nn.GRU(E, 2)(X, lengths=PLAIN.arange(3)), ShapeError, "GRU: lengths: "),

@@ -27,6 +27,7 @@ class Width(Dim): ...
         (lambda: nn.Conv2d(3, 4, 3, padding="full"), ValueError, "'same' or 'valid'"),
         (lambda: nn.Conv2d(3, 4, 3, padding=-1), ValueError, "padding must be at least 0"),
         (lambda: nn.ConvTranspose2d(3, 4, 3, output_padding=1), ValueError, "less than the stride"),
+        (lambda: nn.Conv1d(3, 4, 3, padding_mode="edge"), ValueError, "padding_mode is one of"),
         (lambda: nn.MaxPool2d(2.0), TypeError, "kernel must be an int"),
         (lambda: nn.AvgPool2d(2, stride=2**40), ValueError, "stride must be at most"),
         (lambda: nn.Upscale2d(size=4, scale_factor=2), TypeError, "either size or scale_factor"),

@@ -45,9 +45,11 @@ def test_layers_that_slide(rank, seed):
     window, ceil = (kernel, stride, draw.size(0, kernel // 2)), {"ceil_mode": draw.flag()}
     channels = groups * draw.size(1, 2), groups * draw.size(1, 2)
     filters = {"groups": groups, "dilation": dilation, "bias": draw.flag()}
+    mode = {"padding_mode": ["reflect", "replicate", "circular"][seed % 3]}
     x = normal(2, channels[0], *(draw.size(7, 12) for _ in range(rank)))
     for name, args, options in [
         ("Conv", (*channels, *window), filters),
+        *(("Conv", (*channels, *x), filters | mode) for x in (window, (kernel, 1, "same"))),
         ("ConvTranspose", (*channels, *window, draw.randrange(stride)), filters),
         ("MaxPool", window, ceil | {"dilation": dilation}),
         ("AvgPool", window, ceil | {"count_include_pad": draw.flag()}),
@@ -222,19 +224,21 @@ def test_transformer_decoder_whole_and_cached(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
 def test_recurrent(name, seed):
     draw = Draw(seed)
     inputs, hidden, layers, batch, positions = (draw.size(1, most) for most in (5, 5, 3, 3, 5))
     positions += {3: 128, 7: 64}.get(seed, 0)  # These are run in several stretches.
     options = {"bias": draw.flag(), "bidirectional": bool(seed & 1)}
+    if name == "RNN":
+        options["nonlinearity"] = "tanh" if seed % 3 else "relu"
     modules = mine, theirs = twins(
         getattr(nn, name)(inputs, hidden, layers, **options),
         getattr(torch.nn, name)(inputs, hidden, layers, batch_first=True, **options),
     )
     shape = layers * (1 + (seed & 1)), batch, hidden
     state = (
-        (normal(*shape) if name == "GRU" else (normal(*shape), normal(*shape)))
+        (normal(*shape) if name != "LSTM" else (normal(*shape), normal(*shape)))
         if seed & 2
         else None
     )
@@ -252,7 +256,7 @@ def test_recurrent(name, seed):
     )
 
 
-@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
 def test_a_penalty_on_a_recurrent_gradient(name):
     torch.manual_seed(0)
     modules = mine, theirs = twins(
