@@ -18,6 +18,7 @@ from shaped.tensor.ops import gathering as _gathering
 from shaped.tensor.ops import joining as _joining
 from shaped.tensor.ops import logic as _logic
 from shaped.tensor.ops import masking as _masking
+from shaped.tensor.ops import multiplying as _multiplying
 from shaped.tensor.ops import naming as _naming
 from shaped.tensor.ops import padding as _padding
 from shaped.tensor.ops import pooling as _pooling
@@ -264,6 +265,10 @@ normalize = _rows.normalize
 try_normalize = twin(_rows.normalize)
 cumsum = _rows.cumsum
 try_cumsum = twin(_rows.cumsum)
+prod = _multiplying.prod
+try_prod = twin(_multiplying.prod)
+cumprod = _multiplying.cumprod
+try_cumprod = twin(_multiplying.cumprod)
 flip = _reordering.flip
 try_flip = twin(_reordering.flip)
 roll = _reordering.roll
@@ -332,6 +337,8 @@ cat = _joining.cat
 try_cat = twin(_joining.cat)
 repeat_interleave = _repeating.repeat_interleave
 try_repeat_interleave = twin(_repeating.repeat_interleave)
+tile = _repeating.tile
+try_tile = twin(_repeating.tile)
 stack = _joining.stack
 try_stack = twin(_joining.stack)
 
@@ -366,6 +373,7 @@ __all__ = [
     "conv_transpose2d",
     "cos",
     "cosh",
+    "cumprod",
     "cumsum",
     "detach",
     "div",
@@ -435,6 +443,7 @@ __all__ = [
     "pick",
     "pow",
     "prelu",
+    "prod",
     "quick_gelu",
     "reciprocal",
     "relu",
@@ -473,6 +482,7 @@ __all__ = [
     "tanh",
     "tanh_shrink",
     "thresholded_relu",
+    "tile",
     "to",
     "tolist",
     "topk",
@@ -510,6 +520,7 @@ __all__ = [
     "try_conv_transpose2d",
     "try_cos",
     "try_cosh",
+    "try_cumprod",
     "try_cumsum",
     "try_detach",
     "try_div",
@@ -579,6 +590,7 @@ __all__ = [
     "try_pick",
     "try_pow",
     "try_prelu",
+    "try_prod",
     "try_quick_gelu",
     "try_reciprocal",
     "try_relu",
@@ -617,6 +629,7 @@ __all__ = [
     "try_tanh",
     "try_tanh_shrink",
     "try_thresholded_relu",
+    "try_tile",
     "try_to",
     "try_tolist",
     "try_topk",

@@ -18,6 +18,7 @@ from shaped.tensor.ops import gathering as _gathering
 from shaped.tensor.ops import joining as _joining
 from shaped.tensor.ops import logic as _logic
 from shaped.tensor.ops import masking as _masking
+from shaped.tensor.ops import multiplying as _multiplying
 from shaped.tensor.ops import naming as _naming
 from shaped.tensor.ops import padding as _padding
 from shaped.tensor.ops import pooling as _pooling
@@ -304,6 +305,10 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_normalize = twin(_rows.normalize)
     cumsum = _rows.cumsum
     try_cumsum = twin(_rows.cumsum)
+    prod = _multiplying.prod
+    try_prod = twin(_multiplying.prod)
+    cumprod = _multiplying.cumprod
+    try_cumprod = twin(_multiplying.cumprod)
     flip = _reordering.flip
     try_flip = twin(_reordering.flip)
     roll = _reordering.roll
@@ -368,6 +373,9 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_concat = twin(_joining.concat)
     repeat_interleave = _repeating.repeat_interleave
     try_repeat_interleave = twin(_repeating.repeat_interleave)
+    tile = _repeating.tile
+    try_tile = twin(_repeating.tile)
+    def _getitem(*args, **kwargs): ...
 
 
 class DeviceMethods(Place, Generic[D]):

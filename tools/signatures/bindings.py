@@ -17,7 +17,6 @@ def module(doc: str, members: Sequence[Member], body: str, exports: Sequence[str
 
 def assignments(members: Sequence[Member], indent: str = "") -> str:
     """The members of one class or module. An op may have its module's name, so that is hidden."""
-    return "".join(
-        f"{indent}{member.name} = {member.value.replace(member.op.path, '_' + member.op.path)}\n"
-        for member in members
-    )
+    lines = [f"{x.name} = {x.value.replace(x.op.path, '_' + x.op.path)}" for x in members]
+    lines += [f"def {x.stand_in}(*args, **kwargs): ..." for x in members if x.op.first_fit]
+    return "".join(f"{indent}{line}\n" for line in lines)

@@ -20,6 +20,11 @@ class Member(NamedTuple):
     is_twin: bool = False
 
     @property
+    def stand_in(self) -> str:
+        """The method that has the overloads of `first_fit`. stubtest would deny them to the op."""
+        return f"_{self.op.name}"
+
+    @property
     def doc(self) -> str:
         """The docstring."""
         if self.is_twin:

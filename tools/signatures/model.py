@@ -73,6 +73,8 @@ class Op:
     """Whether to bind `__radd__` too. The cases must then hold for swapped operands."""
     unknown_rank: bool = True
     """Whether to add a case for an operand of unknown rank, with a result of unknown rank."""
+    first_fit: bool = False
+    """Whether cases overlap on purpose, so that a receiver that holds `Any` takes the first too."""
 
     @property
     def name(self) -> str:

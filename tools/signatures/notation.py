@@ -44,6 +44,11 @@ def Like(dims: Dims, dtype: str = "E", device: str = "D") -> str:
     return f"Like[{shape(dims)}, {dtype}, {device}]"
 
 
+def resized(dims: Dims) -> Dims:
+    """Dims whose sizes an op changes, for `Like`."""
+    return [f"Resized[{dim}]" for dim in dims]
+
+
 class At(NamedTuple):
     """One axis of a shape, and the ways to select it."""
 

@@ -22,6 +22,10 @@ class Overload(NamedTuple):
     result: str
 
 
+_UNBOUND = Overload("*args: object, never: Never", "Never")
+"""It takes no call. Unable to bind it, mypy does not compare the receivers of those that fit."""
+
+
 class _Text(str):
     """Prints without quotes in an `inspect.Signature`."""
 
@@ -38,7 +42,7 @@ def overloads(op: Op, home: Home) -> list[Overload]:
     if op.unknown_rank and home is not DEVICE:
         cases = _with_unknown_rank(cases, signature, home)
     cases += _for_stubtest(cases, signature)
-    return [_overload(op, signature, case, home) for case in cases]
+    return [_overload(op, signature, case, home) for case in cases] + [_UNBOUND] * op.first_fit
 
 
 def _for_stubtest(cases: list[Case], signature: inspect.Signature) -> list[Case]:

@@ -69,6 +69,9 @@ def declarations(members: Sequence[Member], indent: str = "") -> str:
         found = tuple(overloads(member.op, member.home))
         if member.is_twin:
             found = tuple(o._replace(result=f"Result[{o.result}]") for o in found)
+        if member.op.first_fit:
+            first_with[found] = member.stand_in
+            lines += _definitions(member._replace(name=member.stand_in), found, [])
         decorators = []
         if warning := getattr(member.op.function, "__deprecated__", None):
             decorators.append(f"@deprecated({warning!r})")

@@ -23,6 +23,11 @@ def to(x: Value, /, device: Place) -> Value:
     return apply(_to(device), (x,))
 
 
+def snapshot(x: Value) -> Value:
+    """A view of `x` as it is now. An op with nothing to do must not return a parameter itself."""
+    return astype(x, x._spec.dtype)
+
+
 def dense(x: Value) -> Value:
     """`x` in row-major memory of its own."""
     return apply(_copy(), (x,))

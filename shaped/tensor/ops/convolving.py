@@ -1,7 +1,5 @@
 """Convolution. As in every framework, it is a cross-correlation: the kernel is not flipped."""
 
-from typing import Any
-
 from shaped import dtypes
 from shaped.composites.convolution import Convolution, TransposedConvolution, WeightGradient
 from shaped.dims import Shape
@@ -9,7 +7,7 @@ from shaped.dtypes import Floating
 from shaped.ir.layout import Layout
 from shaped.records import record
 from shaped.shapes import matching, sliding
-from shaped.shapes.sliding import Margins, Padding, PerAxis, Slide, Slides
+from shaped.shapes.sliding import Margins, Padding, PerAxis, Slide, Slides, hashable
 from shaped.tensor.dispatch import apply
 from shaped.tensor.ops.views import summing
 from shaped.tensor.plan import Op, Partial, Plan, Planned, Specs, each, operation
@@ -64,11 +62,6 @@ def conv_transpose2d(
     """The transpose of `conv2d`, with a `weight` of shape (in, out / groups, *kernel)."""
     op = _conv_transpose2d(*map(hashable, (stride, padding, dilation, groups, output_padding)))
     return apply(op, (x, weight) if bias is None else (x, weight, bias))
-
-
-def hashable(setting: Any) -> Any:
-    """A setting with its lists made tuples, so that its op is found again."""
-    return tuple(map(hashable, setting)) if type(setting) is list else setting
 
 
 @operation

@@ -32,7 +32,10 @@ _fill = Pointwise(lambda mask, x, value: scalar.where(mask, value, x), DType, "m
 def where(condition: Value, x: Value | float, other: Value | float, /) -> Value:
     """`x` where `condition` holds, else `other`. What is not chosen gets a gradient of 0."""
     if isinstance(x, int | float) and isinstance(other, int | float):
-        raise TypeError("where: one of the two choices must be a tensor, which gives the dtype")
+        raise TypeError(
+            "where: one of the two choices must be a tensor, which gives the dtype. "
+            "device.full((), value) will do."
+        )
     return _where(condition, x, other)
 
 

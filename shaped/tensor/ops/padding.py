@@ -8,10 +8,11 @@ from shaped.ir import scalar as s
 from shaped.shapes import resizing
 from shaped.shapes.axes import Axis, find
 from shaped.shapes.resizing import PadMode, Widths
+from shaped.shapes.sliding import hashable
 from shaped.tensor.dispatch import apply
 from shaped.tensor.lifting import as_number, passed_as
 from shaped.tensor.observing import observer
-from shaped.tensor.ops.convolving import hashable
+from shaped.tensor.ops.conversion import snapshot
 from shaped.tensor.ops.gathering import take
 from shaped.tensor.plan import Partial, Plan, Planned, Specs, each, operation
 from shaped.tensor.spec import Place
@@ -41,6 +42,7 @@ def pad(
     if value:
         raise ValueError(f"pad: a value goes with mode 'constant', not with {mode!r}")
     end = find("pad", spec.shape, axis) + 1 if pad else 0
+    x = snapshot(x)
     for at in range(end - len(pad) // 2, end):
         before, after = widths[at]
         if before or after or observer().generalizes:

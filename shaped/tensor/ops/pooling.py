@@ -17,9 +17,8 @@ from shaped.dtypes import Floating, Number, i64
 from shaped.ir.layout import Layout
 from shaped.records import record
 from shaped.shapes import sliding
-from shaped.shapes.sliding import Padding, PerAxis, Slides
+from shaped.shapes.sliding import Padding, PerAxis, Slides, hashable
 from shaped.tensor.dispatch import apply
-from shaped.tensor.ops.convolving import hashable
 from shaped.tensor.ops.gathering import Lookup
 from shaped.tensor.ops.tracing import detach
 from shaped.tensor.ops.views import regrouped

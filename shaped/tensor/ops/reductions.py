@@ -38,13 +38,16 @@ class Reduction(NamedTuple):
         """Reduce `x`."""
         if isinstance(axis, Value) and self.name in ("max", "min"):
             raise TypeError(f"{self.name}: takes axes. To compare two, use {self.name}imum.")
-        if isinstance(axis, tuple | list):
-            if not axis:
-                raise ShapeError(self.name, "no axis is given. To reduce all, pass none at all.")
-            more = (*axis, *more)
-        elif axis is not None or more:
-            more = (axis, *more)  # type: ignore[arg-type]
-        return apply(_reduce(self, keepdims, *more), (x,), numbers)
+        return apply(_reduce(self, keepdims, *given_axes(self.name, axis, more)), (x,), numbers)
+
+
+def given_axes(op: str, axis: Axes, more: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    """The axes of a call, whether they came one by one or in a tuple."""
+    if isinstance(axis, tuple | list):
+        if not axis:
+            raise ShapeError(op, "no axis is given. To reduce all, pass none at all.")
+        return (*axis, *more)
+    return () if axis is None and not more else (axis, *more)  # type: ignore[arg-type]
 
 
 @operation

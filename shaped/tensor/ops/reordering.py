@@ -10,6 +10,7 @@ from shaped.ir.primitives import Program, Ref, Step, copy
 from shaped.shapes.axes import Axis, find, find_all, replaced
 from shaped.tensor.dispatch import apply
 from shaped.tensor.lifting import as_number
+from shaped.tensor.ops.conversion import snapshot
 from shaped.tensor.ops.views import regrouped
 from shaped.tensor.ops.windows import Window, cut
 from shaped.tensor.plan import Partial, Plan, Specs, each, operation
@@ -42,6 +43,7 @@ def roll(
     shifts, axes = _listed(shift), _listed(axis)
     if len(shifts) != len(axes):
         raise ShapeError("roll", f"needs one shift for each axis, not {shift} for {axis}", shape)
+    x = snapshot(x)
     for places, along in zip(shifts, axes, strict=True):
         at = find("roll", shape, along)
         x = apply(_roll(at, int(as_number("roll", places, i64))), (x,))

@@ -1,6 +1,7 @@
 """Ops that repeat elements along axes that broadcasting would not invent."""
 
 import math
+from collections.abc import Sequence
 
 from shaped import dims, dtypes
 from shaped.dims import describe
@@ -17,16 +18,35 @@ from shaped.tensor.value import Value, spec_of
 
 def repeat_interleave(x: Value, /, repeats: int, axis: Axis) -> Value:
     """Each element of an axis, `repeats` times in a row. The axis keeps its name."""
-    name = "repeat_interleave"
-    shape, count = spec_of(name, x).shape, int(dims.as_size(name, repeats))
-    at = axes.find(name, shape, axis)
+    at = axes.find("repeat_interleave", spec_of("repeat_interleave", x).shape, axis)
+    return _repeated("repeat_interleave", x, repeats, at, at + 1)
+
+
+def tile(x: Value, repeats: int | Sequence[int], /, *, axis: Axis = -1) -> Value:
+    """The whole of an axis, `repeats` times over. The axis keeps its name.
+
+    Several counts are for as many axes, of which `axis` is the last, as in PyTorch.
+    """
+    shape = spec_of("tile", x).shape
+    counts = repeats if isinstance(repeats, tuple | list) else (repeats,)
+    end = axes.find("tile", shape, axis) + 1
+    if not 0 < len(counts) <= end:
+        problem = f"takes a count for some or all of the axes {describe(shape[:end])}"
+        raise ShapeError("tile", f"{problem}, not {repeats}. unsqueeze adds an axis.", shape)
+    for at, count in enumerate(counts, end - len(counts)):
+        x = _repeated("tile", x, count, at, at)
+    return x
+
+
+def _repeated(op: str, x: Value, repeats: object, at: int, block: int) -> Value:
+    """`x` with a longer axis `at`: each block of the axes from `block` on is repeated."""
+    shape, count = x._spec.shape, int(dims.as_size(op, repeats))
     result = axes.replaced(shape, at, dims.resized(shape[at], shape[at] * count))
-    axes.check_limits(name, result)
+    axes.check_limits(op, result)
     if not count:  # onnxruntime would drop a broadcast from 1 to 0 as doing nothing.
         return narrow(x, at, 0, result[at])
-    outer_size, inner_size = math.prod(shape[: at + 1]), math.prod(shape[at + 1 :])
-    once = regrouped(x, (outer_size, 1, inner_size))
-    return regrouped(broadcast_to(once, (outer_size, count, inner_size)), result)
+    blocks, size = math.prod(shape[:block]), math.prod(shape[block:])
+    return regrouped(broadcast_to(regrouped(x, (blocks, 1, size)), (blocks, count, size)), result)
 
 
 def outer(x: Value, other: Value, /) -> Value:

@@ -1,18 +1,22 @@
-"""Adding to a tensor at positions that another holds. These are the transposes of gathering."""
+"""Writing to a tensor at positions that another holds. These are the transposes of gathering."""
 
 from shaped import dtypes
-from shaped.dims import ONE, Shape, describe
-from shaped.dtypes import Floating, Integer
+from shaped.dims import ONE, describe
+from shaped.dtypes import Dtype, Floating, Integer, Number, f64, i64
 from shaped.errors import OutOfRange, ShapeError
 from shaped.shapes import axes, matching
 from shaped.shapes.axes import Axis
 from shaped.tensor.dispatch import apply
-from shaped.tensor.ops.arithmetic import add
+from shaped.tensor.ops.arithmetic import add, floor_divide, mul, remainder
+from shaped.tensor.ops.conversion import astype
 from shaped.tensor.ops.gathering import Lookup
 from shaped.tensor.ops.views import broadcast_to, regrouped
 from shaped.tensor.plan import Plan, Specs, operation
 from shaped.tensor.spec import common_device
 from shaped.tensor.value import Value, spec_of
+
+_DIGIT_BITS = 16
+"""An `f64` holds the sum of 2**37 such digits exactly."""
 
 
 def scatter_add(x: Value, /, axis: Axis, index: Value, source: Value) -> Value:
@@ -20,9 +24,8 @@ def scatter_add(x: Value, /, axis: Axis, index: Value, source: Value) -> Value:
 
     `index` and `source` have one shape, which is `x`'s outside the axis.
     """
-    at, shape = _checked("scatter_add", x, axis, index, source)
-    matching.same("scatter_add", index._spec.shape, shape)
-    return add(x, apply(_scatter_add(at, x._spec.shape[at], "scatter_add"), (source, index)))
+    at = _checked("scatter_add", x, axis, index, source, Number, slices=False)
+    return _added("scatter_add", x, at, index, source)
 
 
 def index_add(x: Value, /, axis: Axis, index: Value, source: Value) -> Value:
@@ -30,18 +33,17 @@ def index_add(x: Value, /, axis: Axis, index: Value, source: Value) -> Value:
 
     `index` is a vector, as long as that axis of `source`. Slices with one index add up.
     """
-    at, shape = _checked("index_add", x, axis, index, source)
-    matching.same("index_add", index._spec.shape, shape[at : at + 1])
-    column = regrouped(index, (shape[at], *[ONE] * (len(shape) - at - 1)))
-    spread = broadcast_to(column, tuple(map(int, shape)))
-    return add(x, apply(_scatter_add(at, x._spec.shape[at], "index_add"), (source, spread)))
+    at = _checked("index_add", x, axis, index, source, Number, slices=True)
+    return _added("index_add", x, at, _spread(index, at, source), source)
 
 
-def _checked(op: str, x: Value, axis: Axis, index: Value, source: Value) -> tuple[int, Shape]:
-    """The position of the axis, and the shape of `source`."""
+def _checked(
+    op: str, x: Value, axis: Axis, index: Value, source: Value, family: Dtype, *, slices: bool
+) -> int:
+    """The position of the axis."""
     table, places, values = specs = [spec_of(op, operand) for operand in (x, index, source)]
     common_device(op, specs)
-    dtypes.require(op, dtypes.common(op, table.dtype, values.dtype), Floating)
+    dtypes.require(op, dtypes.common(op, table.dtype, values.dtype), family)
     dtypes.require(op, places.dtype, Integer, "index")
     at = axes.find(op, table.shape, axis)
     others = matching.unify(axes.replaced(table.shape, at), axes.replaced(values.shape, at))
@@ -50,7 +52,26 @@ def _checked(op: str, x: Value, axis: Axis, index: Value, source: Value) -> tupl
         raise ShapeError(op, f"{problem} outside axis {at}", table.shape, values.shape)
     if values.layout.elements and not table.shape[at]:
         raise OutOfRange(op, f"axis {at} of {describe(table.shape)} is empty", table.shape)
-    return at, values.shape
+    matching.same(op, places.shape, values.shape[at : at + 1] if slices else values.shape)
+    return at
+
+
+def _spread(vector: Value, at: int, like: Value) -> Value:
+    """A vector along one axis of a tensor, repeated along the others."""
+    sizes = tuple(map(int, like._spec.shape))
+    return broadcast_to(regrouped(vector, (sizes[at], *[ONE] * (len(sizes) - at - 1))), sizes)
+
+
+def _added(op: str, x: Value, at: int, index: Value, source: Value) -> Value:
+    """The primitive adds only floats, so integers go through it one digit at a time."""
+    sums, dtype = _scatter_add(at, x._spec.shape[at], op), x._spec.dtype
+    if issubclass(dtype, Floating):
+        return add(x, apply(sums, (source, index)))
+    total, wide = astype(x, i64), astype(source, i64)
+    for shift in range(0, 8 * dtype.itemsize, _DIGIT_BITS):
+        digits = astype(remainder(floor_divide(wide, 2**shift), 2**_DIGIT_BITS), f64)
+        total = add(total, mul(astype(apply(sums, (digits, index)), i64), 2**shift))
+    return astype(total, dtype)
 
 
 @operation

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shaped.dtypes import Number, f32, f64, i32, i64, u8
+from shaped.dtypes import Number, f32, f64, i8, i32, i64, u8
 from shaped.errors import DtypeError, ShapeError
 from shaped.tensor.ops.choosing import sort
 from shaped.testing.case import Case, Data, Sample
@@ -45,6 +45,30 @@ def _values(*args: Any, **kwargs: Any) -> Any:
     return sort(*args, **kwargs)[0]
 
 
+_ELEMENTS = [
+    Sample(_ROWS, Hidden, Data.index(B, 21, below=19), Data(B, 21)).gives(B, H),
+    Sample(_ROWS, 0, Data.index(S, H, below=3, dtype=u8), Data(S, 19)).gives(B, H),
+    Sample(_ROWS, 1, Data.index(3, 0, below=19), Data(3, 0)),
+    Sample(Data(3), 0, Data.of([3], i64), Data(1)).raises(IndexError, "index 3 is out"),
+    Sample(Data(0), 0, Data.of([0], i64), Data(1)).raises(IndexError, "is empty"),
+    Sample(Data(3), 0, Data.index(2, below=3), Data(1)).raises(ShapeError, "not match"),
+    Sample(Data(3), 0, Data(1, dtype=f32), Data(1)).raises(DtypeError, "integer index"),
+]
+_SLICES = [
+    Sample(_ROWS, Batch, Data.index(S, below=3), Data(S, H)).gives(B, H),
+    Sample(_ROWS, -1, Data.index(S, below=19, dtype=i32), Data(3, 4)).gives(B, H),
+    Sample(Data(S, S, S), 1, Data.index(S, below=4), Data(S, S, S)).gives(S, S, S),
+    Sample(_ROWS, 0, Data.of([-1], i64), Data(1, H)).raises(IndexError, "index -1 is"),
+    Sample(_ROWS, 0, Data.index(S, below=3), Data(S, 2)).raises(ShapeError, "outside"),
+    Sample(_ROWS, 0, Data.index(B, H, below=3), _ROWS).raises(ShapeError, "not match"),
+    Sample(Data(3), 0, Data.of([0], i64), Data(1, dtype=f64)).raises(DtypeError, "differ"),
+]
+_THRICE = Data.of([1, 0, 1, 1], i64)
+_WRAPPING = [
+    Sample(Data.of([-1, 1, 7]), 0, _THRICE, Data.of([top, -top, top - 2, -3])).only(dtype)
+    for dtype, top in ((i8, 2**7 - 1), (i32, 2**31 - 1), (i64, 2**63 - 1))
+]
+
 CASES = [
     Case(
         "argsort",
@@ -68,30 +92,6 @@ CASES = [
         takes=Number,
         function=_values,
     ),
-    Case(
-        "scatter_add",
-        _scatter_add,
-        [
-            Sample(_ROWS, Hidden, Data.index(B, 21, below=19), Data(B, 21)).gives(B, H),
-            Sample(_ROWS, 0, Data.index(S, H, below=3, dtype=u8), Data(S, 19)).gives(B, H),
-            Sample(_ROWS, 1, Data.index(3, 0, below=19), Data(3, 0)),
-            Sample(Data(3), 0, Data.of([3], i64), Data(1)).raises(IndexError, "index 3 is out"),
-            Sample(Data(0), 0, Data.of([0], i64), Data(1)).raises(IndexError, "is empty"),
-            Sample(Data(3), 0, Data.index(2, below=3), Data(1)).raises(ShapeError, "not match"),
-            Sample(Data(3), 0, Data(1, dtype=f32), Data(1)).raises(DtypeError, "integer index"),
-        ],
-    ),
-    Case(
-        "index_add",
-        _index_add,
-        [
-            Sample(_ROWS, Batch, Data.index(S, below=3), Data(S, H)).gives(B, H),
-            Sample(_ROWS, -1, Data.index(S, below=19, dtype=i32), Data(3, 4)).gives(B, H),
-            Sample(Data(S, S, S), 1, Data.index(S, below=4), Data(S, S, S)).gives(S, S, S),
-            Sample(_ROWS, 0, Data.of([-1], i64), Data(1, H)).raises(IndexError, "index -1 is"),
-            Sample(_ROWS, 0, Data.index(S, below=3), Data(S, 2)).raises(ShapeError, "outside"),
-            Sample(_ROWS, 0, Data.index(B, H, below=3), _ROWS).raises(ShapeError, "not match"),
-            Sample(Data(3), 0, Data.of([0], i64), Data(1, dtype=f64)).raises(DtypeError, "differ"),
-        ],
-    ),
+    Case("scatter_add", _scatter_add, [*_ELEMENTS, *_WRAPPING], takes=Number),
+    Case("index_add", _index_add, [*_SLICES, *_WRAPPING], takes=Number),
 ]

@@ -75,10 +75,15 @@ def _normalize(x: Array, axis: int = -1, eps: float = 1e-12) -> Any:
     return x / np.maximum(np.linalg.vector_norm(x, axis=axis, keepdims=True), eps)
 
 
-def _cumsum(x: Array, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Any:
-    rows = np.moveaxis(x, axis, 0)[:: -1 if reverse else 1]
-    sums = np.concatenate([np.zeros((1, *rows.shape[1:]), x.dtype), rows.cumsum(0, x.dtype)])
-    return np.moveaxis((sums[:-1] if exclusive else sums[1:])[:: -1 if reverse else 1], 0, axis)
+def _running(combine: np.ufunc) -> Callable[..., Any]:
+    def oracle(x: Array, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Any:
+        step = -1 if reverse else 1
+        rows = np.moveaxis(x, axis, 0)[::step]
+        start = np.full((1, *rows.shape[1:]), combine.identity, x.dtype)
+        totals = combine.accumulate(np.concatenate([start, rows]), 0, x.dtype)
+        return np.moveaxis((totals[:-1] if exclusive else totals[1:])[::step], 0, axis)
+
+    return oracle
 
 
 _ALONG = [
@@ -90,6 +95,13 @@ _ALONG = [
     Sample(Data(3, 0)),
     Sample(Data()).raises(ShapeError, "axis -1 is out of range for ()"),
 ]
+_MODES = [
+    Sample(_CUBE, exclusive=True),
+    Sample(_CUBE, 0, reverse=True),
+    Sample(_CUBE, exclusive=True, reverse=True),
+]
+_FACTORS = Data(Batch(19), Hidden(3))
+_ZEROS = Sample(Data.of([[2, 3, 4], [-2, 0, 4], [0, 0, 5]]), 1)
 _MASKED = Sample(Data.of([[0.5, -np.inf, 1.5]]))
 _SPREAD = [*_FLOATS, Sample(_CUBE, 1, correction=0), _FAR_FROM_ZERO, Sample(Data(traced=False))]
 
@@ -157,14 +169,37 @@ CASES = [
     ),
     Case(
         "cumsum",
-        _cumsum,
+        _running(np.add),
         [
             *_ALONG,
             _ONES,
-            Sample(_CUBE, exclusive=True),
-            Sample(_CUBE, 0, reverse=True),
-            Sample(_CUBE, exclusive=True, reverse=True),
+            *_MODES,
             Sample(Data.of([1, np.inf, 3]), exclusive=True).slopes([2, 1, 0]).only(f32, f64),
+        ],
+        takes=Number,
+    ),
+    Case(
+        "prod",
+        _over(np.prod),
+        [
+            Sample(_FACTORS, Hidden).gives(Batch(19)),
+            *_FLOATS[1:],
+            _SCALAR,
+            _NO_ELEMENTS,
+            _ZEROS.slopes([[12, 8, 6], [0, -8, 0], [0, 0, 0]]),
+            Sample(Data.of([3] * 39)).only(i64),
+            Sample(Data.of([256, 2**-8, 256, 2**-8], traced=False)).only(f16),
+        ],
+        takes=Number,
+    ),
+    Case(
+        "cumprod",
+        _running(np.multiply),
+        [
+            Sample(_FACTORS).gives(*_FACTORS.shape),
+            *_ALONG[1:],
+            *_MODES,
+            _ZEROS.slopes([[16, 10, 6], [1, -10, 0], [1, 0, 0]]),
         ],
         takes=Number,
     ),

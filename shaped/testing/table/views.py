@@ -191,6 +191,16 @@ CASES = [
         Sample(Data(S), -1, 0).raises(ShapeError, "cannot be negative"),
     ),
     _case(
+        "tile",
+        lambda x, counts, axis=-1: np.tile(x, (*np.atleast_1d(counts), *[1] * (~axis % x.ndim))),
+        Sample(Data(B, S, 19), 2, axis=1).gives(B, Seq(6), 19),
+        Sample(Data(B, S, One()), (2, 3)).gives(B, Seq(6), 3),
+        Sample(Data(1, 1, 2, 1, 1, 3), (3, 1, 2), axis=2),
+        Sample(Data(S), 0).gives(Seq(0)),
+        Sample(Data(S), -1).raises(ShapeError, "cannot be negative"),
+        Sample(Data(S), (2, 2)).raises(ShapeError, "tile: takes a count for some or all"),
+    ),
+    _case(
         "cat",
         np.concatenate,
         Sample([Data(B, 19), Data(2, S), Data(2, Seq(1))], 1).gives(B, Seq(23)),

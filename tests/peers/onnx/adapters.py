@@ -109,8 +109,8 @@ def position(function):
     return adapter
 
 
-def cumsum(attrs, x, axis):
-    return x.cumsum(axis.item(), **{name: bool(value) for name, value in attrs.items()})
+def running(function):
+    return lambda attrs, x, axis: function(x, axis.item(), **{k: bool(v) for k, v in attrs.items()})
 
 
 def matmul(attrs, a, b):
@@ -301,13 +301,15 @@ ADAPTERS = {
     "Softmax": lambda attrs, x: x.softmax(attrs.get("axis", -1)),
     "LogSoftmax": lambda attrs, x: x.log_softmax(attrs.get("axis", -1)),
     "ReduceSum": reducing(shaped.sum),
+    "ReduceProd": reducing(shaped.prod),
     "ReduceMean": reducing(shaped.mean),
     "ReduceMax": reducing(shaped.max, shaped.any, chooses=True),
     "ReduceMin": reducing(shaped.min, shaped.all, chooses=True),
     "ReduceLogSumExp": reducing(shaped.logsumexp),
     "ArgMax": position(shaped.argmax),
     "ArgMin": position(shaped.argmin),
-    "CumSum": cumsum,
+    "CumSum": running(shaped.cumsum),
+    "CumProd": running(shaped.cumprod),
     "MatMul": matmul,
     "Gemm": gemm,
     "Einsum": lambda attrs, *operands: shaped.einsum(attrs["equation"], *operands),
@@ -322,6 +324,7 @@ ADAPTERS = {
     "Split": split,
     "Gather": lambda attrs, x, index: x.take(attrs.get("axis", 0), indices(index)),
     "GatherElements": gather_elements,
+    "Tile": lambda attrs, x, repeats: x.tile(repeats.tolist()),
     "Trilu": trilu,
     "OneHot": one_hot,
     "TopK": topk,
@@ -332,6 +335,7 @@ ADAPTERS = {
     "BatchNormalization": batch_norm,
     "Dropout": dropout,
     "SoftmaxCrossEntropyLoss": cross_entropy,
+    "RNN": recurrent(nn.RNN, (0,)),
     "GRU": gru,
     "LSTM": recurrent(nn.LSTM, (0, 2, 3, 1)),
 }

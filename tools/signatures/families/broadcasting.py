@@ -13,7 +13,7 @@ from tools.signatures.model import (
     Op,
     bool_,
 )
-from tools.signatures.notation import MAX_RANK, A, Dims, T, X, stretching, subsets
+from tools.signatures.notation import MAX_RANK, A, Dims, Like, T, X, stretching, subsets
 
 _NUMBERS: dict[str, list[tuple[str, str | None]]] = {
     DType: [("int", None), ("float", Floating)],
@@ -67,14 +67,22 @@ def _clamp() -> Iterator[Case]:
             yield Case(T(shape), x=T(shape), min=bound, max=bound, family=needs)
 
 
+def _fitting(dtype: str) -> Iterator[tuple[Dims, str]]:
+    """`stretching`, for two operands that need not have one rank."""
+    yield "S", f"{T('S', dtype)} | {T([], dtype)}"
+    for rank in range(1, MAX_RANK + 1):
+        stretched = [f"{dim} | One" for dim in A[:rank]]
+        suffixes = [Like(stretched[start:], dtype) for start in range(rank + 1)]
+        yield ["*R", *A[:rank]], " | ".join(suffixes)
+    yield ["*R", "A0"], f"{T(['*R', 'One'], dtype)} | {T(['*R', 'A0'], dtype)} | {T([], dtype)}"
+
+
 def _where() -> Iterator[Case]:
     """The result has the shape of `x` or `other`, or else of the condition."""
-    for (shape, condition), (_, smaller) in zip(stretching(bool_), stretching(), strict=True):
-        full, whole, any_size = T(shape), T(shape, bool_), f"{T(shape)} | {T([])} | float"
-        yield Case(full, condition=condition, x=full, other=any_size)
-        yield Case(full, condition=condition, x="float", other=full)
-        yield Case(full, condition=whole, x=full, other=smaller)
-        yield Case(full, condition=whole, x=smaller, other=full, only=FUNCTION)
+    for (shape, condition), (_, smaller) in zip(_fitting(bool_), _fitting("E"), strict=True):
+        full = T(shape)
+        yield Case(full, condition=condition, x=full, other=f"{smaller} | float")
+        yield Case(full, condition=condition, x=f"{smaller} | float", other=full, only=FUNCTION)
     yield Case(T("S2"), condition=T("S2", bool_), x=T([]), other=f"{T([])} | float")
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tools.signatures.model import OPERATOR, Case, Default, Floating, Integer, Op
+from tools.signatures.model import OPERATOR, Case, Default, Integer, Number, Op
 from tools.signatures.notation import AXES, NEW_NAME, A, Like, T, shape
 
 
@@ -35,6 +35,10 @@ def _indices() -> Iterator[Sequence[_Part]]:
         if _WHOLE in parts[:1]:
             yield _WHOLE, *parts
     yield _WHOLE, _NEW, _NEW, _WHOLE
+    yield _WHOLE, _NEW, _NEW, _NEW
+    yield _NEW, _WHOLE, _NEW, _NEW
+    yield _NEW, _NEW, _WHOLE, _WHOLE
+    yield _REST, _NEW, _NEW, _NEW
 
 
 def _getitem() -> Iterator[Case]:
@@ -66,15 +70,16 @@ def _chunk() -> Iterator[Case]:
         yield Case(f"tuple[{T(at.shape)}, ...]", x=at.resized, axis=axis, into=Default("None"))
 
 
-def _scattering(whole_slices: bool) -> Iterator[Case]:
+def _scattering(whole_slices: bool, or_else: str = "") -> Iterator[Case]:
     for at in AXES:
         source = at.replaced("X0")
         index = T(["X0"] if whole_slices else source, Integer)
-        yield Case(T(at.shape), x=T(at.shape), axis=at.axis, index=index, source=T(source))
+        x = T(at.shape)
+        yield Case(x, x=x, axis=at.axis, index=index, source=T(source) + or_else)
 
 
 OPS = [
-    Op("slicing.getitem", list(_getitem()), homes=OPERATOR, operator="getitem"),
+    Op("slicing.getitem", list(_getitem()), homes=OPERATOR, operator="getitem", first_fit=True),
     Op(
         "slicing.narrow",
         [Case(T(at.replaced("L0")), x=T(at.shape), axis=at.axis, size="L0") for at in AXES],
@@ -104,6 +109,6 @@ OPS = [
     ),
     Op("gathering.take", list(_take())),
     Op("slicing.chunk", list(_chunk())),
-    Op("scattering.scatter_add", list(_scattering(whole_slices=False)), Floating),
-    Op("scattering.index_add", list(_scattering(whole_slices=True)), Floating),
+    Op("scattering.scatter_add", list(_scattering(whole_slices=False)), Number),
+    Op("scattering.index_add", list(_scattering(whole_slices=True)), Number),
 ]

@@ -42,4 +42,6 @@ OPS = [
     *(Op(f"reductions.{op}", list(_one_axis("i64")), Number) for op in ("argmax", "argmin")),
     *(Op(f"rows.{op}", ALONG, Floating) for op in ("softmax", "log_softmax", "normalize")),
     Op("rows.cumsum", ALONG, Number),
+    Op("multiplying.prod", REDUCING, Number),
+    Op("multiplying.cumprod", ALONG, Number),
 ]

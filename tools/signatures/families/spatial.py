@@ -3,11 +3,7 @@
 from collections.abc import Iterator
 
 from tools.signatures.model import Case, Default, Floating, Number, Op
-from tools.signatures.notation import AXES, MAX_RANK, A, Like, T, X, subsets
-
-
-def _resized(dims: list[str]) -> list[str]:
-    return [f"Resized[{dim}]" for dim in dims]
+from tools.signatures.notation import AXES, MAX_RANK, A, Like, T, X, resized, subsets
 
 
 def _convolution(rank: int, transposed: bool = False) -> Iterator[Case]:
@@ -18,7 +14,7 @@ def _convolution(rank: int, transposed: bool = False) -> Iterator[Case]:
     if transposed:
         grouped = Like([inputs, f"Resized[{outputs}]", *kernel])
     for batch in ["A1"], []:
-        x, result = Like([*batch, inputs, *_resized(sizes)]), T([*batch, outputs, *sizes])
+        x, result = Like([*batch, inputs, *resized(sizes)]), T([*batch, outputs, *sizes])
         bias, one = Default(f"{T([outputs])} | None"), Default("Literal[1]")
         yield Case(result, x=x, weight=whole, bias=bias, groups=one)
         any_bias = Default(f"{T(['X4'])} | None") if transposed else bias
@@ -29,7 +25,7 @@ def _pad() -> Iterator[Case]:
     for at in AXES:
         yield Case(T(at.shape), x=at.resized, pad="tuple[int, int]", axis=at.axis_or_default(-1))
     for rank in range(2, MAX_RANK + 1):
-        x, pad = Like(["*R", *_resized(A[:rank])]), f"tuple[{', '.join(['int'] * 2 * rank)}]"
+        x, pad = Like(["*R", *resized(A[:rank])]), f"tuple[{', '.join(['int'] * 2 * rank)}]"
         yield Case(T(["*R", *A[:rank]]), x=x, pad=pad, axis=Default("Literal[-1]"))
 
 
@@ -59,7 +55,7 @@ def _attention() -> Iterator[Case]:
     )
 
 
-_RESAMPLED = [Case(T(["*R", *A[:2]]), x=Like(["*R", *_resized(A[:2])]))]
+_RESAMPLED = [Case(T(["*R", *A[:2]]), x=Like(["*R", *resized(A[:2])]))]
 
 OPS = [
     Op("convolving.conv1d", list(_convolution(1)), Floating),

@@ -12,9 +12,11 @@ from tools.signatures.notation import (
     A,
     Dims,
     L,
+    Like,
     T,
     X,
     axis_of,
+    resized,
     shape,
     subsets,
 )
@@ -92,6 +94,8 @@ def _embeddings() -> Iterator[tuple[Dims, Dims]]:
                 yield [A[i] if i in kept else one for i in range(rank)], ["*R", *target]
     for rank in range(1, MAX_RANK + 1):
         yield A[:rank], ["*R", *A[:rank]]
+    for rank in (1, 2):
+        yield A[:rank], [*A[:rank], "*R"]
 
 
 def _concat() -> Iterator[Case]:
@@ -114,6 +118,14 @@ def _cat() -> Iterator[Case]:
     yield Case(T(UNKNOWN), tensors=f"Sequence[{T(UNKNOWN)}]")
     for at in AXES:
         yield Case(T(at.shape), tensors=f"Sequence[{at.resized}]", axis=at.axis_or_default(0))
+
+
+def _tile() -> Iterator[Case]:
+    for at in AXES:
+        yield Case(T(at.shape), x=at.resized, repeats="int", axis=at.axis_or_default(-1))
+    for rank in range(1, MAX_RANK + 1):
+        x, repeats = Like(["*R", *resized(A[:rank])]), shape(["int"] * rank)
+        yield Case(T(["*R", *A[:rank]]), x=x, repeats=repeats, axis=Default("Literal[-1]"))
 
 
 _EMBEDDINGS = [(UNKNOWN, "S2"), *_embeddings()]
@@ -142,5 +154,6 @@ OPS = [
         "repeating.repeat_interleave",
         [Case(T(at.shape), x=at.resized, axis=at.axis) for at in AXES],
     ),
+    Op("repeating.tile", list(_tile())),
     Op("joining.stack", list(_stack()), homes=FUNCTION),
 ]
