@@ -91,6 +91,7 @@ class Optimizer(ABC):
             raise ValueError(f"{name}: the model has no parameters")
         for keyword in options.keys() - Options.__optional_keys__:
             raise TypeError(f"{name}: got an unexpected keyword argument {keyword!r}")
+        observing.observer().varied("it makes an optimizer")
         self._model = model
         self.schedule = options.get("schedule")
         """The factor on every learning rate, as a function of `steps`. It may be replaced."""

@@ -17,7 +17,7 @@ from shaped.tensor.observing import observed_by
 from shaped.tensor.tensor import Tensor
 from shaped.tensor.value import Value, new
 
-_KEEP = "Keep state in an nn.Buffer"
+_KEEP = "Return tensors as they are, and keep state in an nn.Buffer"
 
 
 class _Unrepeatable(Exception):
@@ -87,7 +87,7 @@ class _Call:
             raise _Unrepeatable("it calls backward, and an argument is on a tape from outside")
         if recorder.variation:
             raise _Unrepeatable(recorder.variation)
-        if not recorder.structure.is_unchanged():
+        if not recorder.structure.is_unchanged() or recorder.structure.has_grown():
             raise _Unrepeatable(f"it changes an attribute, a name or a container. {_KEEP}")
         recorder.structure.forget_unread(set(recorder.constants.values()))
         made = recorder.forget_locals()

@@ -2,8 +2,8 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Collection, Iterator
-from types import CodeType, FunctionType
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType, NoneType
 from typing import Any, cast
 
 from shaped.ir.memory import Buffer
@@ -13,6 +13,7 @@ from shaped.optim import Optimizer
 from shaped.tensor.value import Value
 
 _WIRING = (tree.Branch, Variable, Optimizer)
+_UNWATCHED = (Value, Optimizer, type, FunctionType, ModuleType, NoneType)
 
 
 class _Attributes:
@@ -34,7 +35,7 @@ class Structure:
         self._values: list[object] = []
         self._containers: list[Any] = []
         self._lengths: list[int] = []
-        self._seen: dict[int, object] = {}
+        self._seen: dict[int, Any] = {}
 
     def is_unchanged(self) -> bool:
         """Whether every place still holds the very same object."""
@@ -45,9 +46,16 @@ class Structure:
             return False
         return same and list(map(len, self._containers)) == self._lengths
 
+    def has_grown(self) -> bool:
+        """Whether a place that held no tensor or module, or did not exist, holds one now."""
+        now = Structure()
+        for root in self._seen.values():
+            now.watch_names(root) if inspect.isfunction(root) else now.watch(root)
+        return _count(now._values) > _count(self._values)
+
     def watch(self, root: Any) -> None:
         """Remember the modules and tensors in an object's attributes or a container's items."""
-        if id(root) in self._seen or isinstance(root, Value | Optimizer | type):
+        if id(root) in self._seen or isinstance(root, _UNWATCHED):
             return
         self._seen[id(root)] = root
         if isinstance(root, list | tuple | dict):
@@ -55,7 +63,7 @@ class Structure:
             self._lengths.append(len(root))
             self._watch_items(root, dict(root if isinstance(root, dict) else enumerate(root)))
         else:
-            attributes = getattr(root, "__dict__", {})
+            attributes = _attributes(root)
             self._watch_items(attributes, dict(attributes))  # Another thread may add to it.
         if isinstance(root, tree.Branch):
             names = (name for name in tree.slot_names(type(root)) if hasattr(root, name))
@@ -79,7 +87,7 @@ class Structure:
                 value = holder[key]
             except (KeyError, ValueError):  # An attribute's name, or a variable not yet assigned.
                 continue
-            if next(_parts(value), None) is not None:
+            if value is None or _has_parts(value) or _has_parts(_attributes(value)):
                 self._remember(holder, key, value)
             elif helper := _defined_beside(inner, value):
                 self.watch_names(helper)
@@ -90,7 +98,7 @@ class Structure:
         def matters(value: object) -> bool:
             return value is None or any(
                 isinstance(x, _WIRING) or (x._data.owner or x._data) in constants
-                for x in _parts(value)
+                for x in _parts(value if _has_parts(value) else _attributes(value))
             )
 
         kept = [i for i, value in enumerate(self._values) if matters(value)]
@@ -102,7 +110,7 @@ class Structure:
 
     def _watch_items(self, holder: object, items: dict[Any, object]) -> None:
         for key, value in items.items():
-            if value is None or next(_parts(value), None) is not None:
+            if value is None or _has_parts(value):
                 self._remember(holder, key, value)
 
     def _remember(self, holder: object, key: object, value: object) -> None:
@@ -117,8 +125,24 @@ def _parts(value: object, depth: int = 8) -> Iterator[Any]:
     if isinstance(value, (Value, *_WIRING)):
         yield value
     elif isinstance(value, list | tuple | dict) and depth:
-        for member in value.values() if isinstance(value, dict) else value:
+        for member in [*value.values()] if isinstance(value, dict) else value:
             yield from _parts(member, depth - 1)
+
+
+def _has_parts(value: object) -> bool:
+    return next(_parts(value), None) is not None
+
+
+def _count(values: Iterable[object]) -> int:
+    return sum(value is not None for value in values)
+
+
+def _attributes(value: object) -> dict[str, object]:
+    """An instance's own attributes. It may be anything, so none of its own code is run."""
+    try:
+        return {} if isinstance(value, _UNWATCHED) else object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
 
 
 def _defined_beside(function: FunctionType, value: object) -> FunctionType | None:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import shaped
@@ -85,7 +86,48 @@ def shuffled_epoch():
     return lambda x: shaped.stack([rows for (rows,) in loader]), lambda y: y.tolist()
 
 
+def side_loss(kept_in):
+    """A second result that is left in Python, while the first is still on the tape."""
+
+    def case():
+        shaped.seed(0)
+        model, listed = nn.Linear(1, 1), []
+
+        def function(x):
+            y = model.forward_mut(x)
+            listed.append(y * y) if kept_in is list else setattr(model, "side", y * y)
+            return y
+
+        def look(y):
+            side = listed.pop() if kept_in is list else model.side
+            return (y + side).sum().backward()[model.weight].tolist()
+
+        return function, look
+
+    return case
+
+
+def inner_loop(opt, update, x):
+    inner = optim.Adam(opt.model, lr=0.25)
+    inner.update((opt.model.forward_mut(x + 1) - 3).square().sum().backward())
+    return x
+
+
+def loading():
+    model, weight = nn.Linear(1, 1, bias=False), np.zeros((1, 1), np.float32)
+
+    def function(x):
+        model.load({"weight": np.add(weight, 1, out=weight)})
+        return model(x)
+
+    return function, lambda y: y.tolist()
+
+
 CANNOT_REPLAY = {
+    "a side loss in a new attribute": (side_loss(object), "changes an attribute"),
+    "a side loss in a list": (side_loss(list), "changes an attribute"),
+    "a new optimizer": (training(inner_loop), "makes an optimizer"),
+    "a load": (loading, "loads weights"),
     "the next batch": (next_batch, "takes batches"),
     "a shuffled epoch": (shuffled_epoch, "takes batches"),
     "an attribute": (in_an_attribute, "changes an attribute"),
@@ -143,6 +185,21 @@ def test_a_named_tensor_that_is_rebound_is_recorded_again():
         scale, masks["first"] = dev.tensor(a), dev.tensor(b)
         assert [masked(dev.tensor(x)).item() for x in (1.0, 2.0)] == [a * b, 2 * a * b]
     assert len(calls) == 3
+
+
+def test_a_name_that_held_none_and_an_objects_attributes_are_watched():
+    mask, run = None, SimpleNamespace(model=nn.ReLU(), shift=dev.tensor(0.0))
+    function = shaped.jit(lambda x: run.model(x) * (1 if mask is None else mask) + run.shift)
+    x = dev.tensor(-2.0)
+    assert function(x).item() == 0
+    run.model = nn.Abs()
+    assert function(x).item() == 2
+    mask = dev.tensor(3.0)
+    assert function(x).item() == 6
+    run.shift = dev.tensor(1.0)
+    assert function(x).item() == 7
+    run = SimpleNamespace(model=nn.Square(), shift=run.shift)
+    assert function(x).item() == 13
 
 
 def test_a_setting_that_is_read_is_never_stale():

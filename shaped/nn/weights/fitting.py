@@ -13,6 +13,7 @@ from shaped.ir import memory
 from shaped.nn.weights.entries import Array, Entries, Entry, brief
 from shaped.nn.weights.naming import Names, Rename, Selection, renamer
 from shaped.tensor.filling import filled
+from shaped.tensor.observing import observer
 from shaped.tensor.spec import Spec
 
 _MAX_LISTED = 1000
@@ -129,6 +130,7 @@ def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def stage(found: Mapping[Target, Sequence[Source]]) -> Staged:
     """Read all values into new buffers, which changes nothing yet."""
+    observer().varied("it loads weights")
     try:
         return {target: _staged(sources, target._spec) for target, sources in found.items()}
     except MemoryError as error:
