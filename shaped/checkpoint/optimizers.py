@@ -89,7 +89,7 @@ class OptimizerPart:
         """The tensors that the file must fill. The optimizer gets them in `commit`."""
         targets: dict[str, Target] = dict(self._loss_scale())
         for parameter, path in self._saved_paths(saved).items():
-            state = State(self._opt._group_of.get(parameter), saved.parameter_steps[path])
+            state = State(self._opt._group_of(parameter), saved.parameter_steps[path])
             self._restored[parameter] = state
             for name, spec in self._opt._kept(parameter._spec).items():
                 targets[tensor_name(self._position, name, path)] = _Slot(state, name, spec)

@@ -1,5 +1,6 @@
 """Parameter groups."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias, TypedDict, Unpack
 
@@ -24,10 +25,11 @@ class _Overrides(TypedDict, total=False):
 class Group:
     """Parameters with settings of their own: a module's, or any that are listed.
 
-    A setting that is None follows the optimizer's. Each may be changed between steps.
+    A setting that is None follows the optimizer's. Each may be changed between steps. A parameter
+    that one of the modules gets later belongs to the group too.
     """
 
-    __slots__ = ("_parameters", "_settings")
+    __slots__ = ("_members", "_settings")
 
     lr = Setting[float | None]()
     weight_decay = Setting[float | None]()
@@ -38,8 +40,13 @@ class Group:
     eps = Setting[float | None]()
 
     def __init__(self, members: Members, /, **settings: Unpack[_Overrides]) -> None:
-        self._parameters = tuple(dict.fromkeys(_parameters(members)))
+        self._members = tuple(_flattened(members))
         self._settings = checked("Group", {k: v for k, v in settings.items() if v is not None})
+
+    @property
+    def _parameters(self) -> list[Parameter]:
+        each = (x.parameters().values() if isinstance(x, Module) else [x] for x in self._members)
+        return list(dict.fromkeys(itertools.chain(*each)))
 
     def _get(self, name: str) -> Any:
         return self._settings.get(name)
@@ -55,31 +62,35 @@ class Group:
         return f"Group(<{len(self._parameters)} parameters>{settings})"
 
 
-def _parameters(members: object) -> Iterator[Parameter]:
-    if isinstance(members, Parameter):
+def _flattened(members: object) -> Iterator[Module | Parameter]:
+    if isinstance(members, Module | Parameter):
         yield members
-    elif isinstance(members, Module):
-        yield from members.parameters().values()
     elif isinstance(members, dict):
-        yield from _parameters(members.values())
+        yield from _flattened(members.values())
     elif isinstance(members, Iterable) and not isinstance(members, str | Value):
         for member in members:
-            yield from _parameters(member)
+            yield from _flattened(member)
     else:
         raise TypeError(f"Group: takes modules and parameters, not {type(members).__name__}")
 
 
-def assign(owner: str, model: Module, groups: Iterable[Group]) -> dict[Parameter, Group]:
-    """The group of each parameter that has one."""
-    paths = {parameter: path for path, parameter in model.parameters().items()}
-    found: dict[Parameter, Group] = {}
+def check(owner: str, model: Module, groups: Iterable[Group]) -> None:
+    """Raise unless these are groups of the model's parameters."""
+    own = set(model.parameters().values())
     for position, group in enumerate(groups):
         if not isinstance(group, Group):
             raise TypeError(f"{owner}: groups must be optim.Groups, not {type(group).__name__}")
-        for parameter in group._parameters:
-            if parameter not in paths:
-                raise ValueError(f"{owner}: group {position} has a parameter of another model")
-            if parameter in found:
+        if not own.issuperset(group._parameters):
+            raise ValueError(f"{owner}: group {position} has a parameter of another model")
+
+
+def assign(owner: str, model: Module, groups: Iterable[Group]) -> dict[Parameter, Group | None]:
+    """The group of each parameter that the model has now."""
+    paths = {parameter: path for path, parameter in model.parameters().items()}
+    found: dict[Parameter, Group | None] = dict.fromkeys(paths)
+    for group in groups:
+        for parameter in filter(paths.__contains__, group._parameters):
+            if found[parameter] is not None:
                 raise ValueError(f"{owner}: {paths[parameter]} is in more than one group")
             found[parameter] = group
     return found

@@ -69,7 +69,7 @@ class Optimizer(ABC):
 
     # With slots, a misspelt setting is an error.
     __slots__ = (
-        "__weakref__", "_group_of", "_groups", "_loss_scale", "_model", "_name", "_refits", "_rule",
+        "__weakref__", "_assigned", "_groups", "_loss_scale", "_model", "_name", "_refits", "_rule",
         "_settings", "_states", "_steps", "_unused", "schedule",
     )  # fmt: skip
 
@@ -101,7 +101,8 @@ class Optimizer(ABC):
         self._unused = _validate(options.get("unused", "raise"))
         self._settings = checked(name, settings)
         self._groups = tuple(options.get("groups", ()))
-        self._group_of = groups.assign(name, model, self._groups)
+        groups.check(name, model, self._groups)
+        self._assigned = groups.assign(name, model, self._groups)
         self._states: dict[Parameter, State] = {}
         self._steps = 0
         self._refits = 0
@@ -303,7 +304,7 @@ class Optimizer(ABC):
         """The parameter's state, on the device and in the precision that suit its spec."""
         state = self._states.get(parameter)
         if state is None:
-            state = self._states[parameter] = State(self._group_of.get(parameter))
+            state = self._states[parameter] = State(self._group_of(parameter))
         if state.suits is not spec:
             old, kept = state.tensors, self._kept(spec)
             self._refits += bool(old or state.suits) and old.keys() != kept.keys()
@@ -312,6 +313,11 @@ class Optimizer(ABC):
                 state.tensors = {name: fitted(old.get(name), kept[name]) for name in kept}
             state.suits = spec
         return state
+
+    def _group_of(self, parameter: Parameter) -> Group | None:
+        if parameter not in self._assigned:
+            self._assigned = groups.assign(self._name, self._model, self._groups)
+        return self._assigned[parameter]
 
     def _kept(self, parameter: Spec) -> dict[str, Spec]:
         """The spec of each of a parameter's state tensors."""

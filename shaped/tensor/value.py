@@ -52,11 +52,16 @@ def new(data: Buffer, spec: Spec, history: History = None) -> Value:
     return value
 
 
+_OURS_TOO = "Tensor", "Parameter"
+
+
 def not_a_tensor(op: str, operand: object) -> TypeError:
     """The error for an operand of the wrong type."""
     array_like = isinstance(operand, list | tuple) or hasattr(operand, "__array__")
     hint = " Make one with device.tensor(...)." if array_like else ""
-    return TypeError(f"{op}: expected a tensor, not {type(operand).__name__}.{hint}")
+    kind = type(operand)
+    name = f"{kind.__module__}.{kind.__name__}" if kind.__name__ in _OURS_TOO else kind.__name__
+    return TypeError(f"{op}: expected a tensor, not {name}.{hint}")
 
 
 def spec_of(op: str, operand: object) -> Spec:

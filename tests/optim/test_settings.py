@@ -2,7 +2,7 @@
 
 import pytest
 
-from shaped import nn, optim
+from shaped import Cpu, nn, optim
 from tests.optim.probes import Probe, step
 
 
@@ -40,6 +40,16 @@ def test_bad_groups(groups, error, message):
     model = Probe(w=1.0)
     with pytest.raises(error, match=message):
         optim.SGD(model, groups=groups(model))
+
+
+def test_a_modules_new_parameter_joins_its_group():
+    model = nn.Linear(1, 1, bias=False) >> nn.Linear(1, 1, bias=False)
+    groups = [optim.Group(model[0].weight, lr=4), optim.Group(model[1], lr=8)]
+    opt = optim.SGD(model, lr=1, groups=groups)
+    for layer in model:
+        layer.weight = nn.Parameter(Cpu().ones((1, 1)))
+    opt.update(model.forward_mut(Cpu().ones((1,))).sum().backward())
+    assert [layer.weight.tolist() for layer in model] == [[[0]], [[-7]]]
 
 
 def test_momentum_in_one_group_alone():

@@ -90,3 +90,8 @@ def test_a_pytorch_state_dict_loads():
     ours.load(theirs.bfloat16().state_dict())
     expected = theirs.float().eval()(x).detach()
     np.testing.assert_allclose(ours(Cpu().tensor(x)).numpy(), expected, atol=1e-5)
+
+
+def test_another_librarys_tensor_is_named_as_such():
+    with pytest.raises(TypeError, match=r"not torch\.Tensor\. Make one"):
+        Cpu().ones((2,)) + torch.ones(2)
