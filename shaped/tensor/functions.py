@@ -229,6 +229,10 @@ scatter_add = _scattering.scatter_add
 try_scatter_add = twin(_scattering.scatter_add)
 index_add = _scattering.index_add
 try_index_add = twin(_scattering.index_add)
+scatter = _scattering.scatter
+try_scatter = twin(_scattering.scatter)
+index_copy = _scattering.index_copy
+try_index_copy = twin(_scattering.index_copy)
 matmul = _products.matmul
 try_matmul = twin(_products.matmul)
 outer = _repeating.outer
@@ -396,6 +400,7 @@ __all__ = [
     "hard_sigmoid",
     "hard_swish",
     "index_add",
+    "index_copy",
     "isfinite",
     "isinf",
     "isnan",
@@ -455,6 +460,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "scatter",
     "scatter_add",
     "select",
     "selu",
@@ -543,6 +549,7 @@ __all__ = [
     "try_hard_sigmoid",
     "try_hard_swish",
     "try_index_add",
+    "try_index_copy",
     "try_isfinite",
     "try_isinf",
     "try_isnan",
@@ -602,6 +609,7 @@ __all__ = [
     "try_roll",
     "try_round",
     "try_rsqrt",
+    "try_scatter",
     "try_scatter_add",
     "try_select",
     "try_selu",

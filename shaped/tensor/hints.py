@@ -30,10 +30,9 @@ TENSOR = _table(
         "expand expand_as": "Use x.broadcast_to(shape) or x.broadcast_like(other).",
         "contiguous clone": "Leave it out: a tensor never changes, and ops take any strides.",
         "repeat": "Use x.tile(counts) as in PyTorch, or x.repeat_interleave as in NumPy.",
-        "scatter_add_ index_add_": (
+        "scatter_ scatter_add_ index_add_ index_copy_": (
             "A tensor never changes. Leave out the last underscore, and use the result."
         ),
-        "scatter": "Use x.scatter_add(axis, index, source), or y.one_hot(classes).",
         "bincount": "Use dev.zeros((size,), y.dtype).index_add(0, y, y.ones_like()).",
         "multinomial": "Use x.categorical(axis), which takes logits.",
         "nonzero unique masked_select": "No shape depends on values. Use x.where(mask, other).",

@@ -268,6 +268,10 @@ class TensorMethods(Value, Generic[S, E, D]):
     try_scatter_add = twin(_scattering.scatter_add)
     index_add = _scattering.index_add
     try_index_add = twin(_scattering.index_add)
+    scatter = _scattering.scatter
+    try_scatter = twin(_scattering.scatter)
+    index_copy = _scattering.index_copy
+    try_index_copy = twin(_scattering.index_copy)
     matmul = _products.matmul
     try_matmul = twin(_products.matmul)
     __matmul__ = _products.matmul

@@ -2,14 +2,20 @@
 
 from shaped import dtypes
 from shaped.dims import ONE, describe
-from shaped.dtypes import Dtype, Floating, Integer, Number, f64, i64
+from shaped.dtypes import DType, Dtype, Floating, Integer, Number, f64, i64
 from shaped.errors import OutOfRange, ShapeError
 from shaped.shapes import axes, matching
 from shaped.shapes.axes import Axis
 from shaped.tensor.dispatch import apply
+from shaped.tensor.lifting import as_number
 from shaped.tensor.ops.arithmetic import add, floor_divide, mul, remainder
+from shaped.tensor.ops.choosing import sort
 from shaped.tensor.ops.conversion import astype
-from shaped.tensor.ops.gathering import Lookup
+from shaped.tensor.ops.creation import full
+from shaped.tensor.ops.gathering import Lookup, gather, take
+from shaped.tensor.ops.logic import eq, gt, where
+from shaped.tensor.ops.padding import pad
+from shaped.tensor.ops.slicing import narrow
 from shaped.tensor.ops.views import broadcast_to, regrouped
 from shaped.tensor.plan import Plan, Specs, operation
 from shaped.tensor.spec import common_device
@@ -35,6 +41,28 @@ def index_add(x: Value, /, axis: Axis, index: Value, source: Value) -> Value:
     """
     at = _checked("index_add", x, axis, index, source, Number, slices=True)
     return _added("index_add", x, at, _spread(index, at, source), source)
+
+
+def scatter(x: Value, /, axis: Axis, index: Value, source: Value | float) -> Value:
+    """`scatter_add` that overwrites, and also takes one number for `source`.
+
+    Of elements with one index the last is kept, and it alone gets a gradient.
+    """
+    if not isinstance(source, Value):
+        like, shape = spec_of("scatter", x), spec_of("scatter", index).shape
+        number = as_number("scatter", source, like.dtype, or_tensor=True)
+        source = full(like.device, shape, number, like.dtype)
+    at = _checked("scatter", x, axis, index, source, DType, slices=False)
+    writers = _last_writers("scatter", index, at, x._spec.shape[at])
+    return where(gt(writers, 0), gather(pad(source, (1, 0), axis=at), at, writers), x)
+
+
+def index_copy(x: Value, /, axis: Axis, index: Value, source: Value) -> Value:
+    """`index_add` that overwrites. Of slices with one index the last is kept."""
+    at = _checked("index_copy", x, axis, index, source, DType, slices=True)
+    writers = _last_writers("index_copy", index, 0, x._spec.shape[at])
+    written = take(pad(source, (1, 0), axis=at), at, writers)
+    return where(_spread(gt(writers, 0), at, x), written, x)
 
 
 def _checked(
@@ -72,6 +100,17 @@ def _added(op: str, x: Value, at: int, index: Value, source: Value) -> Value:
         digits = astype(remainder(floor_divide(wide, 2**shift), 2**_DIGIT_BITS), f64)
         total = add(total, mul(astype(apply(sums, (digits, index)), i64), 2**shift))
     return astype(total, dtype)
+
+
+def _last_writers(op: str, index: Value, at: int, size: int) -> Value:
+    """For each of `size` places, the last position in `index` that holds it, from 1, or else 0.
+
+    After a stable sort, that is the last of a run. So each place has only one term to add up.
+    """
+    places, positions = sort(astype(index, i64), at)
+    following = narrow(pad(places, (0, 1), value=-1, axis=at), at, 1, places._spec.shape[at])
+    terms = astype(where(eq(places, following), 0, add(positions, 1)), f64)
+    return astype(apply(_scatter_add(at, size, op), (terms, places)), i64)
 
 
 @operation

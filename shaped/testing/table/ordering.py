@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shaped.dtypes import Number, f32, f64, i8, i32, i64, u8
+from shaped.dtypes import DType, Number, f32, f64, i8, i32, i64, u8
 from shaped.errors import DtypeError, ShapeError
 from shaped.tensor.ops.choosing import sort
 from shaped.testing.case import Case, Data, Sample
@@ -41,6 +41,20 @@ def _index_add(x: Array, axis: int, index: Array, source: Array) -> Array:
     return total
 
 
+def _scatter(x: Array, axis: int, index: Array, source: Any) -> Array:
+    written, values = x.copy(), np.broadcast_to(source, index.shape)
+    for place in np.ndindex(index.shape):
+        written[(*place[:axis], index[place], *place[axis + 1 :])] = values[place]
+    return written
+
+
+def _index_copy(x: Array, axis: int, index: Array, source: Array) -> Array:
+    written = x.copy()
+    for place, part in zip(index, np.moveaxis(source, axis, 0), strict=True):
+        np.moveaxis(written, axis, 0)[place] = part
+    return written
+
+
 def _values(*args: Any, **kwargs: Any) -> Any:
     return sort(*args, **kwargs)[0]
 
@@ -68,6 +82,9 @@ _WRAPPING = [
     Sample(Data.of([-1, 1, 7]), 0, _THRICE, Data.of([top, -top, top - 2, -3])).only(dtype)
     for dtype, top in ((i8, 2**7 - 1), (i32, 2**31 - 1), (i64, 2**63 - 1))
 ]
+_OVERWRITING = Sample(
+    Data.of([np.inf, np.nan, 7]), 0, _THRICE, Data.of([np.nan, 2, np.inf, 4])
+).slopes([0, 0, 1], [0, 1, 0, 1])
 
 CASES = [
     Case(
@@ -94,4 +111,16 @@ CASES = [
     ),
     Case("scatter_add", _scatter_add, [*_ELEMENTS, *_WRAPPING], takes=Number),
     Case("index_add", _index_add, [*_SLICES, *_WRAPPING], takes=Number),
+    Case(
+        "scatter",
+        _scatter,
+        [
+            *_ELEMENTS,
+            _OVERWRITING,
+            Sample(_ROWS, 1, Data.index(B, S, below=19), -np.inf).gives(B, H),
+            Sample(Data(3), 0, Data.of([0], i64), 0.5).only(i32).raises(DtypeError, "scatter: 0.5"),
+        ],
+        takes=DType,
+    ),
+    Case("index_copy", _index_copy, [*_SLICES, _OVERWRITING], takes=DType),
 ]

@@ -169,6 +169,12 @@ def gather_elements(attrs, x, index):
     return x[others].gather(axis, indices(index))
 
 
+def scatter_elements(attrs, x, index, source):
+    axis, reduction = attrs.get("axis", 0), attrs.get("reduction", "none")
+    require(reduction in ("none", "add"), "a scatter overwrites or adds")
+    return (x.scatter if reduction == "none" else x.scatter_add)(axis, indices(index), source)
+
+
 def trilu(attrs, x, k=None):
     return (x.triu if attrs.get("upper", 1) else x.tril)(0 if k is None else k.item())
 
@@ -324,6 +330,7 @@ ADAPTERS = {
     "Split": split,
     "Gather": lambda attrs, x, index: x.take(attrs.get("axis", 0), indices(index)),
     "GatherElements": gather_elements,
+    "ScatterElements": scatter_elements,
     "Tile": lambda attrs, x, repeats: x.tile(repeats.tolist()),
     "Trilu": trilu,
     "OneHot": one_hot,

@@ -111,4 +111,6 @@ OPS = [
     Op("slicing.chunk", list(_chunk())),
     Op("scattering.scatter_add", list(_scattering(whole_slices=False)), Number),
     Op("scattering.index_add", list(_scattering(whole_slices=True)), Number),
+    Op("scattering.scatter", list(_scattering(whole_slices=False, or_else=" | float"))),
+    Op("scattering.index_copy", list(_scattering(whole_slices=True))),
 ]
