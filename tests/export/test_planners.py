@@ -25,7 +25,8 @@ def calls():
                     lambda *xs, t=trial, op=op: [*several(t.call(op, CPU, xs)), *xs],
                     tuple(trial.tensors(CPU)),
                 )
-    for layer in nn.GRU(2, 2), nn.LSTM(2, 2), nn.BatchNorm1d(2), conversion.dense:
+    plain = nn.RNN(2, 2), nn.RNN(2, 2, nonlinearity="relu")
+    for layer in *plain, nn.GRU(2, 2), nn.LSTM(2, 2), nn.BatchNorm1d(2), conversion.dense:
         yield layer, CPU.ones((2, 2, 2))
 
 

@@ -1,4 +1,6 @@
-"""One layer of a GRU or LSTM in one direction, as ONNX's own node, which takes any length."""
+"""One layer of an RNN, GRU or LSTM in one direction, as ONNX's own node, which takes any length."""
+
+from typing import Any
 
 from shaped.dtypes import i32
 from shaped.export.call import Call, Converted, Converter
@@ -6,7 +8,7 @@ from shaped.export.graph import Graph, Source, Wire
 from shaped.export.varying import fixed
 
 
-def _recurrence(op: str, gates: tuple[int, ...], **attributes: int) -> Converter:
+def _recurrence(op: str, gates: tuple[int, ...], **attributes: Any) -> Converter:
     """`gates` has, for each of ONNX's gates, its place among ours, which are PyTorch's."""
 
     def convert(graph: Graph, call: Call) -> Converted:
@@ -54,6 +56,8 @@ def _lengths(graph: Graph, running: Wire) -> str:
 
 
 CONVERTERS: dict[str, Converter] = {
+    "rnn_tanh": _recurrence("RNN", (0,), activations=["Tanh"]),
+    "rnn_relu": _recurrence("RNN", (0,), activations=["Relu"]),
     "gru": _recurrence("GRU", (1, 0, 2), linear_before_reset=1),
     "lstm": _recurrence("LSTM", (0, 3, 1, 2)),
 }

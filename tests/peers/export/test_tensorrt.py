@@ -50,7 +50,7 @@ def test_every_activation_builds(case, tmp_path):
     built(tmp_path, function, tuple(trial.tensors(shaped.Cpu(native=False))))
 
 
-REFUSED = "astype", "scatter_add", "index_add"  # See test_refusals.
+REFUSED = "astype", "scatter", "scatter_add", "index_add", "index_copy"  # See test_refusals.
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.op not in REFUSED], ids=repr)
