@@ -19,6 +19,9 @@ from shaped.tensor.spec import Place
 from shaped.tensor.sweep import Sweep, elements, per_point, suffix
 from shaped.tensor.value import Value, spec_of
 
+_INEXACT = 41
+"""The least whole factor for which PyTorch's rounding in f32 does not give even blocks."""
+
 
 def upscale2d(
     x: Value,
@@ -46,7 +49,8 @@ def upscale2d(
             x = apply(_between(at), (take(x, at, low), take(x, at, high), weight))
         return astype(x, spec.dtype)
     if (size is None or not observer().generalizes) and all(
-        new % old == 0 and stretch.factor in (None, new // old) for _, old, new, stretch in axes
+        new % old == 0 and new // old < _INEXACT and stretch.factor in (None, new // old)
+        for _, old, new, stretch in axes
     ):
         planes = regrouped(x, (math.prod(shape[:-2]), *spec.shape[-2:]))
         return regrouped(apply(_repeat(*shape[-2:]), (planes,)), shape)

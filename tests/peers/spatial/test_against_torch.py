@@ -220,3 +220,10 @@ def test_layers_take_pytorchs_weights(make, theirs):
     shape = (2, 4, 8) if isinstance(layer, nn.Conv1d) else (2, 4, 8, 7)
     ties = np.random.randint(0, 4, shape).astype(np.float32)
     agree(Cpu(), layer, theirs, ties, second_order=False)
+
+
+@pytest.mark.parametrize("factor", [40, 41, 47])
+def test_nearest_upscaling_by_a_large_whole_factor(dev, factor):
+    row = torch.arange(4.0).reshape(1, 1, 1, 4)
+    found = dev.tensor(row).upscale2d(size=(1, 4 * factor))
+    assert found.tolist() == F.interpolate(row, size=(1, 4 * factor)).tolist()
