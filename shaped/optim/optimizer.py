@@ -1,6 +1,7 @@
 """What all optimizers share: checking gradients, keeping state, and applying an update whole."""
 
 import functools
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias, TypedDict
@@ -11,6 +12,7 @@ from shaped.ir import memory
 from shaped.ir.interrupts import Change, Undo
 from shaped.nn.module import Module
 from shaped.nn.parameter import Buffer, Parameter, Variable, owns_memory, rebind
+from shaped.nn.strays import strays
 from shaped.optim import fused, groups
 from shaped.optim.groups import Group
 from shaped.optim.scaling import LossScale
@@ -86,6 +88,12 @@ class Optimizer(ABC):
             raise TypeError(
                 f"{name}: takes the model itself, not {type(model).__name__}. To train loose "
                 "parameters, make them attributes of an nn.Module."
+            )
+        if places := ", ".join(strays(model)):
+            warnings.warn(
+                f"{name}: the parameters in {places} will be neither trained nor saved. They are "
+                "found through modules' own attributes, lists, tuples and dicts.",
+                stacklevel=3,
             )
         if not model.parameters():
             raise ValueError(f"{name}: the model has no parameters")
