@@ -24,6 +24,10 @@ class Draw(random.Random):
 
     pick = random.Random.choice
 
+    @property
+    def shares_arrays(self):
+        return len(self.arrays) < len(self._views)
+
     def chance(self, p):
         return self.random() < p
 

@@ -63,11 +63,14 @@ class Trial:
         """Make one element infinite or NaN. One outside every view must not show in a result.
 
         Kernels may skip a product with padding or with a hidden key, or not, and Winograd subtracts
-        infinities. So in those families it is a NaN in the image or the queries.
+        infinities. So in those families it is a NaN in the image or the queries alone.
         """
         draw = self.draw
         if self.family in ("convolutions", "depthwise", "winograd", "attention"):
-            array, value, self.order = draw.arrays[0], np.nan, min(self.order, 1)
+            if draw.shares_arrays:
+                return
+            array, value = draw.arrays[0], np.nan
+            self.order = 0 if self.family == "attention" else min(self.order, 1)
         else:
             array, value = draw.pick(draw.arrays), draw.pick([np.nan, np.inf, -np.inf])
         if array.size and array.dtype.kind not in "iub":

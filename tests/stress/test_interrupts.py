@@ -105,7 +105,8 @@ def test_an_update_is_applied_whole_or_not_at_all(dev, jitted):
 @pytest.mark.skipif(not FULL, reason="slow")
 @pytest.mark.parametrize("jitted", [False, True], ids=["eager", "jit"])
 def test_so_is_one_with_a_loss_scale(jitted):
-    check_every_step_is_whole(lambda: Trainer(Cpu(), jitted, loss_scale=optim.LossScale()), 60)
+    own = Cpu(memory_limit=1 << 30)
+    check_every_step_is_whole(lambda: Trainer(own, jitted, loss_scale=optim.LossScale()), 60)
 
 
 @pytest.mark.parametrize("jitted", [False, True], ids=["eager", "jit"])
