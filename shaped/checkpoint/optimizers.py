@@ -10,7 +10,8 @@ from shaped.nn.parameter import Buffer, Parameter, Variable
 from shaped.nn.weights.entries import brief
 from shaped.nn.weights.fitting import Problems, Target
 from shaped.optim import settings
-from shaped.optim.optimizer import Optimizer, State, fitted
+from shaped.optim.optimizer import Optimizer
+from shaped.optim.state import State, fitted
 from shaped.tensor.spec import Spec
 from shaped.tensor.value import Value, new
 

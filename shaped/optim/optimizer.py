@@ -1,35 +1,31 @@
-"""What all optimizers share: checking gradients, keeping state, and applying an update whole."""
+"""What all optimizers share: their settings and counts, and applying an update whole."""
 
 import functools
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Literal, TypeAlias, TypedDict
+from typing import Any, ClassVar, TypedDict
 
-from shaped.dtypes import Floating, f16
-from shaped.errors import TapeError
+from shaped.dtypes import Floating
 from shaped.ir import memory
 from shaped.ir.interrupts import Change, Undo
 from shaped.nn.module import Module
-from shaped.nn.parameter import Buffer, Parameter, Variable, owns_memory, rebind
+from shaped.nn.parameter import Buffer, Parameter, Variable, owns_memory
 from shaped.nn.strays import strays
 from shaped.optim import fused, groups
 from shaped.optim.groups import Group
 from shaped.optim.scaling import LossScale
 from shaped.optim.schedules import Schedule
 from shaped.optim.settings import Setting, Settings, bounded, checked
+from shaped.optim.state import State, fitted
+from shaped.optim.vetting import Unused, validate, vetted
 from shaped.result import Result, attempt
 from shaped.tensor import hints, observing
 from shaped.tensor.dispatch import apply_change
 from shaped.tensor.gradients import Gradients
-from shaped.tensor.ops import conversion, creation
 from shaped.tensor.ops.tracing import backward
 from shaped.tensor.spec import Spec
 from shaped.tensor.tensor import Tensor
-from shaped.tensor.value import Value
-
-Unused: TypeAlias = Literal["raise", "skip"]
-"""What to do about a parameter that has no gradient."""
 
 
 class Options(TypedDict, total=False):
@@ -39,25 +35,6 @@ class Options(TypedDict, total=False):
     schedule: Schedule | None
     loss_scale: LossScale | None
     unused: Unused
-
-
-class State:
-    """What an optimizer remembers of one parameter."""
-
-    __slots__ = ("group", "steps", "suits", "tensors")
-
-    def __init__(
-        self, group: Group | None, steps: int = 0, tensors: dict[str, Buffer] | None = None
-    ) -> None:
-        self.group = group
-        self.steps = steps
-        self.tensors = tensors or {}
-        """Those that `fused.kept` lists. Each starts as zeros."""
-        self.suits: Spec | None = None
-        """The parameter's spec when the tensors were last fitted to it."""
-
-    def __reduce__(self) -> tuple[type["State"], tuple[object, ...]]:
-        return State, (self.group, self.steps, self.tensors)
 
 
 class Optimizer(ABC):
@@ -106,7 +83,7 @@ class Optimizer(ABC):
         self._loss_scale = options.get("loss_scale")
         if not isinstance(self._loss_scale, LossScale | None):
             raise TypeError(f"{name}: loss_scale must be a LossScale, not {self._loss_scale!r}")
-        self._unused = _validate(options.get("unused", "raise"))
+        self._unused = validate(options.get("unused", "raise"))
         self._settings = checked(name, settings)
         self._groups = tuple(options.get("groups", ()))
         groups.check(name, model, self._groups)
@@ -164,7 +141,8 @@ class Optimizer(ABC):
         A gradient that is missing, stale or partial is a `TapeError`. With `unused="skip"`, a
         parameter that has no gradient is left as it is.
         """
-        parameters, gradients = self._checked(grads, _validate(unused or self._unused))
+        unused, is_scaled = validate(unused or self._unused), self._loss_scale is not None
+        parameters, gradients = vetted(self._model, grads, unused, is_scaled)
         if not parameters:
             return
         specs = [parameter._spec for parameter in parameters]
@@ -176,7 +154,7 @@ class Optimizer(ABC):
         if self._loss_scale is not None:
             variables += self._loss_scale._variables(specs[0].device)
 
-        op = fused.update(self._rule, self._loss_scale is not None, *[x.dtype for x in specs])
+        op = fused.update(self._rule, is_scaled, *[x.dtype for x in specs])
         overwrite = {i: i for i, variable in enumerate(variables) if owns_memory(variable)}
         if observed := bool(observing.active):
             observing.assuming(lambda: self._refits)
@@ -270,44 +248,6 @@ class Optimizer(ABC):
             )
         return momentum
 
-    def _checked(self, grads: Gradients, unused: Unused) -> tuple[list[Parameter], list[Value]]:
-        """The parameters that are to be updated, and their gradients."""
-        if not isinstance(grads, Gradients):
-            raise TypeError(
-                f"update: takes what loss.backward() returns, not {type(grads).__name__}"
-            )
-        stale, parameters, gradients = grads._stale(), [], []
-        for path, parameter in self._model.parameters().items():
-            if parameter._frozen:
-                continue
-            mark = parameter._mark
-            if mark in stale:
-                raise TapeError(
-                    f"update: {path} has changed since its gradient was computed. "
-                    "Compute the loss and its gradients again."
-                )
-            if grads._is_partial(mark):
-                raise TapeError(
-                    f"update: {path} reached the loss off the tape, so its gradient would be "
-                    "partial. Compute that term inside `with model.training():`, or detach() it."
-                )
-            gradient = grads._values.get(mark)
-            if gradient is None:
-                if unused == "skip":
-                    continue
-                raise TapeError(
-                    f"update: {path} has no gradient, since the loss does not depend on it. "
-                    'If that is meant, freeze() its module, or pass unused="skip".'
-                )
-            if self._loss_scale is not None and gradient._spec.dtype is f16:
-                raise TapeError(
-                    f"update: the gradient of {path} was computed without the loss scale. "
-                    "Call opt.backward(loss) in place of loss.backward()."
-                )
-            parameters.append(parameter)
-            gradients.append(gradient)
-        return parameters, gradients
-
     def _state(self, parameter: Parameter, spec: Spec) -> State:
         """The parameter's state, on the device and in the precision that suit its spec."""
         state = self._states.get(parameter)
@@ -341,19 +281,3 @@ class Optimizer(ABC):
 
 
 hints.explain(Optimizer, hints.OPTIMIZER)
-
-
-def fitted(tensor: Buffer | None, spec: Spec) -> Buffer:
-    """A state tensor with this spec: the same one, converted in place, or else zeros."""
-    if tensor is None:
-        return Buffer(creation.zeros(spec.device, spec.shape, spec.dtype))  # type: ignore[arg-type]
-    if tensor._spec is not spec:
-        converted = conversion.astype(conversion.to(tensor, spec.device), spec.dtype)
-        rebind([(tensor, converted._data, spec)])
-    return tensor
-
-
-def _validate(unused: Unused) -> Unused:
-    if unused not in ("raise", "skip"):
-        raise ValueError(f'unused is "raise" or "skip", not {unused!r}')
-    return unused
