@@ -231,4 +231,4 @@ def _unpickle(raw: bytes, shape: Shape, dtype: Dtype, device: Place) -> Value:
 
 results_are(Tensor)
 # On `Tensor` itself, `bool` and `int` would hide the built-ins from Python 3.14's annotations.
-hints.explain(TensorMethods, hints.TENSOR, settable=False)
+hints.explain(Value, hints.TENSOR, settable=False)
