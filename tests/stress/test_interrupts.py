@@ -28,13 +28,18 @@ def throw():
     raise KeyboardInterrupt
 
 
+def is_closing(frame):
+    """Python 3.14 traces its own two bytecodes that close a generator. No signal lands on them."""
+    return frame.f_code.co_name == "<genexpr>" and frame.f_lineno is None
+
+
 def interrupted(work, at, interrupt=throw, counter=None):
     """Run `work`, with an interrupt before bytecode `at`. Give the exception, if it came."""
     counter = counter or itertools.count()
 
     def tracer(frame, event, arg):
         frame.f_trace_opcodes = True
-        if event == "opcode" and next(counter) == at:
+        if event == "opcode" and not is_closing(frame) and next(counter) == at:
             interrupt()
         return tracer
 
