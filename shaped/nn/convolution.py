@@ -39,14 +39,12 @@ class _Filters(Stateful, Generic[In, Out]):
         self,
         inputs: In,
         outputs: Out,
-        /,
         kernel: PerAxis,
-        stride: PerAxis = 1,
-        padding: Padding = 0,
-        *,
-        dilation: PerAxis = 1,
-        groups: int = 1,
-        bias: bool = True,
+        stride: PerAxis,
+        padding: Padding,
+        dilation: PerAxis,
+        groups: int,
+        bias: bool,
     ) -> None:
         op = type(self).__name__
         settings = map(hashable, (kernel, stride, padding, dilation))
@@ -112,9 +110,7 @@ class _Padded(_Filters[In, Out]):
         padding_mode: PaddingMode = "zeros",
     ) -> None:
         one_of(type(self).__name__, padding_mode, PaddingMode, "padding_mode")
-        super().__init__(
-            inputs, outputs, kernel, stride, padding, dilation=dilation, groups=groups, bias=bias
-        )
+        super().__init__(inputs, outputs, kernel, stride, padding, dilation, groups, bias)
         self.padding_mode: PaddingMode = padding_mode
 
     def _convolve(self, x: Value) -> Value:
@@ -139,9 +135,7 @@ class _Transposed(_Filters[In, Out]):
         groups: int = 1,
         bias: bool = True,
     ) -> None:
-        super().__init__(
-            inputs, outputs, kernel, stride, padding, dilation=dilation, groups=groups, bias=bias
-        )
+        super().__init__(inputs, outputs, kernel, stride, padding, dilation, groups, bias)
         sliding.output_padding(type(self).__name__, output_padding, self._slides())
         self.output_padding = hashable(output_padding)
 

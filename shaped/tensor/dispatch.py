@@ -12,7 +12,7 @@ from shaped.shapes.axes import check_limits
 from shaped.tensor import value
 from shaped.tensor.observing import active as observers
 from shaped.tensor.observing import observer
-from shaped.tensor.plan import Op, Plan, remember
+from shaped.tensor.plan import Op, Plan, own_cache, remember
 from shaped.tensor.recording import record
 from shaped.tensor.spec import Spec
 from shaped.tensor.value import Value, blank, new, not_a_tensor
@@ -135,10 +135,7 @@ def _unpacked(
 
 def _plan(key: tuple[Any, ...]) -> Plan:
     op: Op = key[0]
-    cache = op.home
-    for spec in key[1:]:
-        if cache is None:
-            cache = spec.device._own_cache
+    cache = own_cache(key[1:]) if op.home is None else op.home
     plan: Plan | None = cache.get(key) if cache else None
     if plan is None:
         plan = op.plan(key[1:])
