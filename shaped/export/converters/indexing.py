@@ -116,6 +116,21 @@ def _scatter_add(graph: Graph, call: Call) -> Converted:
     return graph.cast(sums, wide, call.dtype)
 
 
+def _scatter_once(graph: Graph, call: Call) -> Converted:
+    """TensorRT-RTX scatters no sums, so the zeros are written past the end.
+
+    It also wants an axis with as many places as there are terms.
+    """
+    (terms, index), axis = call.inputs, call.axis()
+    size = call.shape[axis]
+    checked = graph.node("Gather", graph.arange(size), index)
+    is_zero = graph.node("Equal", terms, graph.size(0))
+    places = graph.node("Where", is_zero, graph.size(size), checked)
+    field = graph.node("Concat", graph.zeros(call.shape, i64), terms, axis=axis)
+    written = graph.node("ScatterElements", field, places, terms, axis=axis)
+    return _slice(graph, written, axis, None, size)
+
+
 CONVERTERS: dict[str, Converter] = {
     "index": _index,
     "narrow": _narrow,
@@ -126,5 +141,6 @@ CONVERTERS: dict[str, Converter] = {
     "gather": _gather,
     "pick": _pick,
     "scatter_add": _scatter_add,
+    "scatter_once": _scatter_once,
     "topk": _topk,
 }

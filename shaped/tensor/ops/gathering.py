@@ -2,10 +2,10 @@
 
 from shaped import dtypes
 from shaped.dims import Shape, describe
-from shaped.dtypes import Integer
+from shaped.dtypes import Integer, f64
 from shaped.errors import OutOfRange, ShapeError
 from shaped.ir.layout import Layout
-from shaped.ir.primitives import SCRATCH, Gather, Program, Ref, Scatter, Step, copy, zero
+from shaped.ir.primitives import SCRATCH, Gather, Program, Ref, Scatter, Step, aligned, copy, zero
 from shaped.records import record
 from shaped.shapes import axes, matching
 from shaped.shapes.axes import Axis
@@ -94,16 +94,22 @@ class Lookup:
         return Plan(out, work, self._reversed_by(Planned(self.scatter)))
 
     def scatter(self, specs: Specs) -> Plan:
+        """The primitive adds only floats, so sums of integers are exact up to 2**53."""
         values, index = specs
         out = Spec(self.table, values.dtype, common_device(self.name, specs))
-        sums = Layout.dense(dtypes.compute_type(out.dtype), self.table)
-        target = Ref(2) if sums == out.layout else Ref(SCRATCH)
-        add = Scatter(values.layout, self._index(index), self._table(sums), self.name)
-        steps = [Step(zero(sums), (target,)), Step(add, (Ref(0), Ref(1), target))]
+        is_whole = issubclass(out.dtype, Integer)
+        sums = Layout.dense(f64 if is_whole else dtypes.compute_type(out.dtype), self.table)
+        target, scratch = (Ref(2), 0) if sums == out.layout else (Ref(SCRATCH), sums.nbytes)
+        terms, source, steps = values.layout, Ref(0), [Step(zero(sums), (target,))]
+        if is_whole:
+            terms, source = Layout.dense(f64, self.shape), Ref(SCRATCH, aligned(scratch))
+            steps.append(Step(copy(values.layout, terms), (Ref(0), source)))
+            scratch = source.offset + terms.nbytes
+        add = Scatter(terms, self._index(index), self._table(sums), self.name)
+        steps.append(Step(add, (source, Ref(1), target)))
         if target.slot == SCRATCH:
             steps.append(Step(copy(sums, out.layout), (target, Ref(2))))
-        program = Program(tuple(steps), sums.nbytes if target.slot == SCRATCH else 0)
-        return Plan(out, program, self._reversed_by(Planned(self.gather)))
+        return Plan(out, Program(tuple(steps), scratch), self._reversed_by(Planned(self.gather)))
 
     def _table(self, table: Layout) -> Layout:
         rank = len(self.shape)

@@ -2,7 +2,7 @@
 
 from shaped import dtypes
 from shaped.dims import ONE, describe
-from shaped.dtypes import DType, Dtype, Floating, Integer, Number, f64, i64
+from shaped.dtypes import DType, Dtype, Floating, Integer, Number, i64
 from shaped.errors import OutOfRange, ShapeError
 from shaped.shapes import axes, matching
 from shaped.shapes.axes import Axis
@@ -91,31 +91,41 @@ def _spread(vector: Value, at: int, like: Value) -> Value:
 
 
 def _added(op: str, x: Value, at: int, index: Value, source: Value) -> Value:
-    """The primitive adds only floats, so integers go through it one digit at a time."""
+    """Integers are added one digit at a time, so that no sum is rounded."""
     sums, dtype = _scatter_add(at, x._spec.shape[at], op), x._spec.dtype
     if issubclass(dtype, Floating):
         return add(x, apply(sums, (source, index)))
     total, wide = astype(x, i64), astype(source, i64)
     for shift in range(0, 8 * dtype.itemsize, _DIGIT_BITS):
-        digits = astype(remainder(floor_divide(wide, 2**shift), 2**_DIGIT_BITS), f64)
-        total = add(total, mul(astype(apply(sums, (digits, index)), i64), 2**shift))
+        digits = remainder(floor_divide(wide, 2**shift), 2**_DIGIT_BITS)
+        total = add(total, mul(apply(sums, (digits, index)), 2**shift))
     return astype(total, dtype)
 
 
 def _last_writers(op: str, index: Value, at: int, size: int) -> Value:
     """For each of `size` places, the last position in `index` that holds it, from 1, or else 0.
 
-    After a stable sort, that is the last of a run. So each place has only one term to add up.
+    After a stable sort, that is the last of a run.
     """
     places, positions = sort(astype(index, i64), at)
     following = narrow(pad(places, (0, 1), value=-1, axis=at), at, 1, places._spec.shape[at])
-    terms = astype(where(eq(places, following), 0, add(positions, 1)), f64)
-    return astype(apply(_scatter_add(at, size, op), (terms, places)), i64)
+    terms = where(eq(places, following), 0, add(positions, 1))
+    return apply(_scatter_once(at, size, op), (terms, places))
 
 
 @operation
 def _scatter_add(specs: Specs, axis: int, size: int, name: str) -> Plan:
     """The sums alone, in a field of zeros."""
+    return _sums(specs, axis, size, name)
+
+
+@operation
+def _scatter_once(specs: Specs, axis: int, size: int, name: str) -> Plan:
+    """The same, where all of a place's terms but one are 0. An exported graph need not add."""
+    return _sums(specs, axis, size, name)
+
+
+def _sums(specs: Specs, axis: int, size: int, name: str) -> Plan:
     shape = specs[0].shape
     every = tuple(range(len(shape)))
     table = axes.replaced(shape, axis, size)

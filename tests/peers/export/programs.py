@@ -68,6 +68,7 @@ EXACT = [  # Of small multiples of a half, these give such multiples, so any run
         "X.ones_like()",
     ),
     *("X.sort(A)[0]", "CPU.eye(I)", "X.scatter_add(A, X.argsort(A), X)"),
+    "X.scatter(A, X.argsort(A) // 2, X)",
 ]
 STEPPED = [  # These jump, so their operands must be exact.
     *("X.argmax(A)", "X.argmin()", "X.topk(K, A)[1]", "X.topk(I, A, largest=False)[0]", "X > Y"),

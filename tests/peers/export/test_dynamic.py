@@ -314,3 +314,22 @@ def test_any_slice_is_pythons_at_any_size(tmp_path_factory, start, stop, step):
 def test_bad_dynamic_dims(dynamic, error, wording, tmp_path):
     with pytest.raises(error, match=wording):
         served(tmp_path, lambda x, y: x, (stream(3, 5), stream(3, 6)), dynamic=dynamic)
+
+
+def test_the_last_of_equal_indices_wins_at_any_size(tmp_path):
+    def example(places, count):
+        index = CPU.arange(Seq(count)) * 3 % places
+        return normal(Past(places), 2), index, normal(Seq(count), 2)
+
+    def model(x, index, rows):
+        return x.index_copy(0, index, rows)
+
+    file = served(tmp_path, model, example(7, 4), dynamic=(Past, Seq))
+    for sizes in (1, 5), (9, 0), (9, 2), (6, 100):
+        x, index, rows = tensors = example(*sizes)
+        expected = x.numpy().copy()
+        for place, row in zip(index.numpy(), rows.numpy(), strict=True):
+            expected[place] = row
+        np.testing.assert_array_equal(file(*tensors)[0], expected)
+    with pytest.raises(Exception, match="out of data bounds, idx=6"):
+        file(x, index + 3, rows)

@@ -50,7 +50,7 @@ def test_every_activation_builds(case, tmp_path):
     built(tmp_path, function, tuple(trial.tensors(shaped.Cpu(native=False))))
 
 
-REFUSED = "astype", "scatter", "scatter_add", "index_add", "index_copy"  # See test_refusals.
+REFUSED = "astype", "scatter_add", "index_add"  # See test_refusals.
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.op not in REFUSED], ids=repr)
@@ -103,6 +103,16 @@ def test_a_transformer_in_f16_with_two_dynamic_dims(tmp_path):
 
     example = normal(Batch(2), Seq(5), 16, dtype=f16), normal(Batch(2), Seq(5)) > 1
     built(tmp_path, model, example, dynamic={Batch: (1, 8), Seq: (1, 32)})
+
+
+@pytest.mark.parametrize(("count", "dynamic"), [(3, {Seq: (1, 16)}), (100, {})])
+def test_overwriting_by_an_index(count, dynamic, tmp_path):
+    def model(cache, places, rows):
+        written = cache.index_copy(0, places, rows)
+        return written.scatter(1, written.argmax(1, keepdims=True), 0.0)
+
+    example = normal(16, 4), shaped.Cpu().arange(Seq(count)) % 16, normal(Seq(count), 4)
+    built(tmp_path, model, example, dynamic=dynamic)
 
 
 @pytest.mark.parametrize("tf32", [False, True])
