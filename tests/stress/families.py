@@ -221,6 +221,21 @@ def indexing(draw):
 
 
 @family
+def scattering(draw):
+    adding, sliced = (shaped.scatter_add, shaped.index_add), (shaped.index_add, shaped.index_copy)
+    op = draw.pick([*adding, shaped.scatter, shaped.index_copy])
+    draw.settle_dtype(NUMBERS if op in adding else [*NUMBERS, bool_])
+    *shape, count = draw.shape(draw.randint(2, 5), draw.pick([200, 20_000]), empty=0)
+    axis = draw.randrange(len(shape))
+    source = (*shape[:axis], 0 if draw.chance(0.05) else count, *shape[axis + 1 :])
+    index = source[axis : axis + 1] if op in sliced else source
+    draw.operand(tuple(shape))
+    draw.operand(index, draw.pick([i64, *INTEGERS]), below=shape[axis], wrong=draw.chance(0.3))
+    draw.operand(source)
+    return lambda x, index, source: op(x, axis, index, source)
+
+
+@family
 def moving(draw):
     draw.settle_dtype([*NUMBERS, bool_])
     shape = draw.shape(draw.randint(2, 4), draw.pick([200, 5000]), empty=0)
