@@ -1,11 +1,12 @@
 """Indexing by tensors. Indices run from 0, and one outside its axis is an error."""
 
 from shaped import dtypes
+from shaped.composites.assembly import Assembler, View, operands
 from shaped.dims import Shape, describe
-from shaped.dtypes import Integer, f64
+from shaped.dtypes import Integer, compute_type, f64
 from shaped.errors import OutOfRange, ShapeError
 from shaped.ir.layout import Layout
-from shaped.ir.primitives import SCRATCH, Gather, Program, Ref, Scatter, Step, aligned, copy, zero
+from shaped.ir.primitives import Gather, Ref, Scatter
 from shaped.records import record
 from shaped.shapes import axes, matching
 from shaped.shapes.axes import Axis
@@ -97,19 +98,15 @@ class Lookup:
         """The primitive adds only floats, so sums of integers are exact up to 2**53."""
         values, index = specs
         out = Spec(self.table, values.dtype, common_device(self.name, specs))
-        is_whole = issubclass(out.dtype, Integer)
-        sums = Layout.dense(f64 if is_whole else dtypes.compute_type(out.dtype), self.table)
-        target, scratch = (Ref(2), 0) if sums == out.layout else (Ref(SCRATCH), sums.nbytes)
-        terms, source, steps = values.layout, Ref(0), [Step(zero(sums), (target,))]
-        if is_whole:
-            terms, source = Layout.dense(f64, self.shape), Ref(SCRATCH, aligned(scratch))
-            steps.append(Step(copy(values.layout, terms), (Ref(0), source)))
-            scratch = source.offset + terms.nbytes
-        add = Scatter(terms, self._index(index), self._table(sums), self.name)
-        steps.append(Step(add, (source, Ref(1), target)))
-        if target.slot == SCRATCH:
-            steps.append(Step(copy(sums, out.layout), (target, Ref(2))))
-        return Plan(out, Program(tuple(steps), scratch), self._reversed_by(Planned(self.gather)))
+        whole = Scatter(values.layout, self._index(index), self._table(out.layout), self.name)
+        code, (terms, places, _) = Assembler(self.name, whole), operands(whole)
+        if issubclass(out.dtype, Integer):
+            terms = code.converted(terms, f64)
+        with code.writing(View(Ref(2), out.layout), compute_type(terms.layout.dtype)) as sums:
+            add = Scatter(terms.layout, places.layout, self._table(sums.layout), self.name)
+            code.fill(sums)
+            code.step(add, terms, places, sums)
+        return Plan(out, code.program(), self._reversed_by(Planned(self.gather)))
 
     def _table(self, table: Layout) -> Layout:
         rank = len(self.shape)
